@@ -1,0 +1,135 @@
+"""The one function that decides what follows a failed attempt, in every mode."""
+
+import random
+from dataclasses import dataclass
+from enum import StrEnum
+
+from celery_retrykit.policy.backoff import Backoff, Exponential
+from celery_retrykit.policy.classify import Classifier, OnFault, ask
+from celery_retrykit.policy.context import RetryContext
+from celery_retrykit.policy.http import Response, retry_after
+from celery_retrykit.policy.outcomes import BadResult, Discard, GiveUp, RetryLater, Snooze
+
+_FALLBACK_BACKOFF = Exponential()
+
+
+class Reason(StrEnum):
+    EXHAUSTED = "exhausted"
+    NOT_RETRYABLE = "not_retryable"
+    GAVE_UP = "gave_up"
+    CRASHED = "crashed"
+    EXPIRED = "expired"
+    HELD_TOO_LONG = "held_too_long"
+    UNKNOWN_TASK = "unknown_task"
+    UNDECODABLE = "undecodable"
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """How an attempt went wrong."""
+
+    error: BaseException
+    #: The code asked for a retry, so the error is not classified.
+    asked: RetryLater | None = None
+    #: The process died, or hit the hard time limit.
+    crashed: bool = False
+    #: No further attempt can run, for this reason.
+    final: Reason | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Again:
+    wait: float
+    spends_attempt: bool = True
+    #: The index of the rule that decided.
+    rule: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    reason: Reason
+    #: The code or a rule dropped the job on purpose: no recovery, and no row.
+    discard: bool = False
+
+
+Decision = Again | Stop
+
+
+def decide(
+    context: RetryContext, failure: Failure, *, now: float, rng: random.Random, on_fault: OnFault
+) -> Decision:
+    """Decide by `context.policy`. Changes nothing, and survives any user function that raises."""
+    decision = _Case(context, failure, now, rng, on_fault).decide()
+    if isinstance(decision, Stop):
+        return decision
+    policy, due = context.policy, now + decision.wait
+    if not decision.spends_attempt and context.held + decision.wait > policy.max_hold:
+        return Stop(Reason.HELD_TOO_LONG)
+    if context.expires is not None and due > context.expires:
+        return Stop(Reason.EXPIRED)
+    if policy.max_elapsed is not None and due - context.started > policy.max_elapsed:
+        return Stop(Reason.CRASHED if failure.crashed else Reason.EXHAUSTED)
+    return decision
+
+
+@dataclass(slots=True)
+class _Case:
+    context: RetryContext
+    failure: Failure
+    now: float
+    rng: random.Random
+    on_fault: OnFault
+
+    def decide(self) -> Decision:
+        context, policy, error = self.context, self.context.policy, self.failure.error
+        if self.failure.final:
+            return Stop(self.failure.final)
+        if self.failure.crashed:
+            if context.crashes + 1 >= policy.max_crashes or context.is_last_attempt:
+                return Stop(Reason.CRASHED)
+            return self._by_policy()
+        if asked := self.failure.asked or (error if isinstance(error, RetryLater) else None):
+            return self._as_asked(asked)
+        if isinstance(error, GiveUp | Discard):
+            return Stop(Reason.GAVE_UP, discard=isinstance(error, Discard))
+        if isinstance(error, Snooze):
+            return Again(error.delay, spends_attempt=False)
+        if isinstance(error, BadResult):
+            return self._by_policy()
+        classifier = Classifier(policy, error, self.on_fault)
+        if (index := classifier.rule()) is not None:
+            return self._by_rule(index, classifier.response)
+        return self._by_policy(classifier.response) if classifier.retryable() else Stop(Reason.NOT_RETRYABLE)
+
+    def _as_asked(self, asked: RetryLater) -> Decision:
+        limit = asked.max_attempts or self.context.policy.max_attempts
+        if limit is not None and self.context.attempt >= limit:
+            return Stop(Reason.EXHAUSTED)
+        if asked.delay is not None:
+            return Again(asked.delay)
+        return Again(self._wait(self.context.policy.backoff, self.context.attempt, None))
+
+    def _by_policy(self, response: Response | None = None) -> Decision:
+        if self.context.is_last_attempt:
+            return Stop(Reason.EXHAUSTED)
+        return Again(self._wait(self.context.policy.backoff, self.context.attempt, response))
+
+    def _by_rule(self, index: int, response: Response | None) -> Decision:
+        context, rule = self.context, self.context.policy.rules[index]
+        if rule.action in ("give_up", "discard"):
+            return Stop(Reason.GAVE_UP, discard=rule.action == "discard")
+        spends = rule.action == "retry"
+        matches = 1 + (context.rule_counts[index] if index < len(context.rule_counts) else 0)
+        if (spends and context.is_last_attempt) or (rule.max_attempts and matches >= rule.max_attempts):
+            return Stop(Reason.EXHAUSTED)
+        return Again(self._wait(rule.backoff or context.policy.backoff, matches, response), spends, index)
+
+    def _wait(self, backoff: Backoff, n: int, response: Response | None) -> float:
+        policy = self.context.policy
+        wait = ask("the backoff function", self.on_fault, None, backoff.wait, n, self.context, self.rng)
+        if wait is None:
+            wait = _FALLBACK_BACKOFF.wait(n, self.context, self.rng)
+        if response and policy.retry_after:
+            wanted = ask("reading Retry-After", self.on_fault, 0.0, retry_after, response, self.now)
+            wait = max(wait, min(wanted, policy.max_retry_after))
+        return wait

@@ -1,0 +1,53 @@
+"""Classes and functions, given as objects or as dotted paths that are imported later."""
+
+import builtins
+import inspect
+import pkgutil
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from celery_retrykit.policy.errors import PolicyError, brief
+from celery_retrykit.policy.model import Listed
+
+
+def load(reference: Any) -> Any:
+    if not isinstance(reference, str):
+        return reference
+    path = reference.strip()
+    if hasattr(builtins, path):
+        return getattr(builtins, path)
+    try:
+        return pkgutil.resolve_name(path)
+    except Exception as error:
+        raise PolicyError(
+            f"cannot import {brief(path)} ({type(error).__name__}: {error}). "
+            "Write the full dotted path, such as 'package.module.Name'."
+        ) from None
+
+
+def load_exception(reference: object) -> type[Exception]:
+    found = load(reference)
+    if isinstance(found, type) and issubclass(found, Exception):
+        return found
+    raise PolicyError(
+        f"{brief(reference)} is not an exception class. Name a subclass of Exception, such as 'OSError'."
+    )
+
+
+def load_function(reference: object) -> Callable[..., Any]:
+    found: Callable[..., Any] = load(reference)
+    if not callable(found):
+        raise PolicyError(f"{brief(reference)} is not a function. Give a function or its dotted path.")
+    if inspect.iscoroutinefunction(found):
+        raise PolicyError(f"{brief(reference)} is async, and would never be awaited. Give a plain function.")
+    return found
+
+
+def _unless_path(check: Callable[[object], object]) -> BeforeValidator:
+    return BeforeValidator(lambda value: value if isinstance(value, str) else check(value))
+
+
+Exceptions = Annotated[tuple[Annotated[Any, _unless_path(load_exception)], ...], Listed]
+Function = Annotated[Any, _unless_path(lambda value: value if value is None else load_function(value))]

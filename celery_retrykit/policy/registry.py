@@ -1,0 +1,102 @@
+"""Named policies, and which task has which."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from celery_retrykit.policy.backoff import Backoff, kind_of
+from celery_retrykit.policy.errors import PolicyError, blame, brief, suggest
+from celery_retrykit.policy.model import keywords
+from celery_retrykit.policy.retry_policy import WORKER_ONLY, RetryPolicy
+
+#: A policy's name, its fields, or the policy itself.
+PolicyLike = str | Mapping[str, Any] | RetryPolicy
+
+DEFAULT = "default"
+
+
+class Registry:
+    """Builds policies from the POLICIES and TASKS settings. What it returns has its paths loaded."""
+
+    def __init__(self, policies: Mapping[str, Any], tasks: Mapping[str, PolicyLike]) -> None:
+        self.policies = {DEFAULT: {}, **policies}
+        self.tasks = tasks
+        self._named: dict[str, RetryPolicy] = {}
+        self._by_task: dict[str, tuple[object, RetryPolicy]] = {}
+
+    def named(self, name: str) -> RetryPolicy:
+        if name not in self._named:
+            self._named[name] = self._build(name, inline=False)
+        return self._named[name]
+
+    def resolve(self, policy: PolicyLike) -> RetryPolicy:
+        return self.named(policy) if isinstance(policy, str) else self._build(policy, inline=False)
+
+    def resolve_inline(self, policy: PolicyLike) -> RetryPolicy:
+        """As `resolve`, but worker-only fields are not inherited from "default" unless it is named."""
+        return self._build(policy, inline=True)
+
+    def choice_for(self, task_name: str, own: PolicyLike | None) -> PolicyLike:
+        """A task's policy as it was written."""
+        if task_name in self.tasks:
+            return self.tasks[task_name]
+        if own is not None:
+            return own
+        globs = [glob for glob in self.tasks if fnmatchcase(task_name, glob)]
+        return self.tasks[max(globs, key=len)] if globs else DEFAULT
+
+    def for_task(self, task_name: str, own: PolicyLike | None) -> RetryPolicy:
+        cached = self._by_task.get(task_name)
+        if cached is None or cached[0] is not own:
+            with blame(f"Task {task_name!r}"):
+                cached = self._by_task[task_name] = own, self.resolve(self.choice_for(task_name, own))
+        return cached[1]
+
+    def problems(self) -> list[PolicyError]:
+        """What is wrong with the policies in settings."""
+        found = []
+        for owner, policy in [*(("", name) for name in self.policies), *self.tasks.items()]:
+            try:
+                with blame(f"TASKS[{owner!r}]"):
+                    self.resolve(policy)
+            except PolicyError as error:
+                found.append(error)
+        return found
+
+    def _build(self, policy: PolicyLike, inline: bool) -> RetryPolicy:
+        fields = self._fields(policy, (), inline)
+        with blame(f"Policy {policy!r}" if isinstance(policy, str) else ""):
+            return RetryPolicy(**fields).loaded()
+
+    def _fields(self, policy: object, trail: tuple[str, ...], inline: bool) -> dict[str, Any]:
+        """A policy's fields, merged over those of the policies that it extends."""
+        if isinstance(policy, RetryPolicy):
+            return policy.written()
+        if isinstance(policy, str):
+            name = policy.strip()
+            if name in trail:
+                raise PolicyError(f"a cycle: {' -> '.join((*trail, name))}. Remove one link.")
+            if name not in self.policies:
+                raise PolicyError(f"no policy is named {brief(name)}. {suggest(name, self.policies)}")
+            with blame(f"Policy {name!r}"):
+                return self._fields(self.policies[name], (*trail, name), inline)
+        own = keywords(policy)
+        implied = "extends" not in own
+        parent = own.pop("extends", None if trail[-1:] == (DEFAULT,) else DEFAULT)
+        if parent is None or (implied and DEFAULT in trail):
+            return own
+        with blame(key="extends"):
+            inherited = self._fields(parent, trail, inline)
+        if inline and implied:
+            inherited = {key: value for key, value in inherited.items() if key not in WORKER_ONLY}
+        return inherited | {key: _merged(key, inherited.get(key), value) for key, value in own.items()}
+
+
+def _merged(key: str, inherited: object, own: object) -> object:
+    if isinstance(inherited, Backoff):
+        inherited = {"type": inherited.kind, **inherited.written()}
+    if not (isinstance(inherited, Mapping) and isinstance(own, Mapping)):
+        return own
+    if key == "backoff" and "type" in own and kind_of(own) != kind_of(inherited):
+        return own
+    return {**inherited, **own}

@@ -1,0 +1,112 @@
+"""The policy: everything that a team can say about retrying."""
+
+from itertools import count, islice
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from pydantic import model_validator
+
+from celery_retrykit.policy.backoff import AnyBackoff, Exponential
+from celery_retrykit.policy.context import RetryContext
+from celery_retrykit.policy.durations import Duration
+from celery_retrykit.policy.errors import PolicyError, blame, brief
+from celery_retrykit.policy.http import Statuses
+from celery_retrykit.policy.listeners import Listeners, load_listeners
+from celery_retrykit.policy.model import Count, Listed, Model, Name, Names, one_of
+from celery_retrykit.policy.references import Exceptions, Function, load_exception, load_function
+from celery_retrykit.policy.rules import Rule
+
+#: The fields that mean nothing without a worker.
+WORKER_ONLY = ("on_give_up", "retry_queue", "max_crashes", "hold_chord")
+
+_CELERY_NAMES = {
+    "autoretry_for": "retry_on",
+    "dont_autoretry_for": "never_retry_on",
+    "retry_backoff": "backoff",
+    "retry_backoff_max": "backoff",
+    "retry_jitter": "backoff",
+    "default_retry_delay": "backoff",
+    "countdown": "backoff",
+}
+
+
+class RetryPolicy(Model):
+    """When to retry, how long to wait, and what to do on giving up. docs/policies.md has every field."""
+
+    max_attempts: Count | None = 16
+    max_elapsed: Duration | None = None
+    backoff: AnyBackoff = Exponential()
+    retry_on: Exceptions = (Exception,)
+    never_retry_on: Exceptions = ()
+    match_causes: bool = False
+    retry_if: Function = None
+    retry_on_status: Statuses | None = None
+    retry_after: bool = True
+    max_retry_after: Duration = 6 * 3600.0
+    retry_on_result: Function = None
+    fail_on_result: bool = True
+    rules: Annotated[tuple[Rule, ...], Listed] = ()
+    on_give_up: Annotated[str, one_of("store", "discard")] = "store"
+    retry_queue: Name | None = None
+    max_crashes: Count = 3
+    max_hold: Duration = 3 * 86400.0
+    hold_chord: bool = False
+    listeners: Listeners = ()
+    redact: Names = ()
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **fields: Any) -> None: ...
+
+    @classmethod
+    def advise(cls, key: str, value: object) -> str:
+        if key == "max_retries":
+            total = value + 1 if isinstance(value, int) else value
+            return f"Use max_attempts, which counts the first run too, so is one more: {brief(total)}."
+        if key in _CELERY_NAMES:
+            return f"That is Celery's name; use {_CELERY_NAMES[key]!r}."
+        if key == "extends":
+            return "A RetryPolicy object stands alone; write the policy as a dict to extend another."
+        return super().advise(key, value)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for cls in self.never_retry_on:
+            if cls in self.retry_on:
+                raise PolicyError(f"{brief(cls)} is in retry_on too. Keep it in one list.", "never_retry_on")
+        if self.hold_chord and self.on_give_up == "discard":
+            raise PolicyError("needs a row to requeue, so on_give_up must be 'store'.", "hold_chord")
+        return self
+
+    def loaded(self) -> Self:
+        """The same policy with every dotted path imported and checked."""
+        fields = self.written()
+        for key, value in fields.items():
+            with blame(key=key):
+                if key in ("retry_on", "never_retry_on"):
+                    fields[key] = tuple(map(load_exception, value))
+                elif key in ("retry_if", "retry_on_result"):
+                    fields[key] = value and load_function(value)
+                elif key == "backoff":
+                    fields[key] = value.loaded()
+                elif key == "rules":
+                    fields[key] = tuple(rule.loaded() for rule in value)
+                elif key == "listeners":
+                    fields[key] = load_listeners(value)
+        return type(self)(**fields)
+
+    def schedule(self, limit: int | None = None) -> list[float]:
+        """The waits between attempts, in seconds and without jitter.
+
+        At most `limit` of them; a policy with no `max_attempts` stops at 1,000 by default.
+        """
+        context = RetryContext(self, "", started=0.0)
+        numbers = count(1) if self.max_attempts is None else range(1, self.max_attempts)
+        waits: list[float] = []
+        elapsed = 0.0
+        for context.attempt in islice(numbers, 1000 if limit is self.max_attempts is None else limit):
+            context.previous_wait = self.backoff.plain(context.attempt, context)
+            elapsed += context.previous_wait
+            if self.max_elapsed is not None and elapsed > self.max_elapsed:
+                break
+            waits.append(context.previous_wait)
+        return waits
