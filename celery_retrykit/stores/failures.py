@@ -1,0 +1,96 @@
+"""The failure store: one row for each job that gave up."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+from fnmatch import fnmatchcase
+from typing import Any, Protocol
+
+ROW_FORMAT = 1
+
+
+class Status(StrEnum):
+    FAILED = "failed"
+    REQUEUED = "requeued"
+    RESOLVED = "resolved"
+    RECOVERED = "recovered"
+    DISCARDED = "discarded"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Row:
+    job_id: str
+    #: How often the job has been requeued.
+    generation: int = 0
+    #: How often the row has been saved.
+    revision: int = 0
+    task_id: str
+    task_name: str
+    queue: str
+    status: str
+    reason: str
+    attempts: int
+    exception_type: str
+    exception_message: str
+    traceback: str
+    fingerprint: str
+    failed_at: datetime
+    history: list[dict[str, Any]] = field(default_factory=list)
+    #: Set while the row's message is owed to the broker: the time from which anyone may send it.
+    send_at: float | None = None
+    holds_chord: bool = False
+    #: The later steps of the job's chain, whose results Celery failed along with the job's.
+    linked_ids: list[str] = field(default_factory=list)
+    #: The task's positional parameters and its secret names, for processes that do not import it.
+    parameters: list[str] = field(default_factory=list)
+    redact: list[str] = field(default_factory=list)
+    format_version: int = ROW_FORMAT
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RowFilter:
+    """Rows that meet every condition that is set."""
+
+    #: Task ids or job ids.
+    ids: tuple[str, ...] = ()
+    #: A task's name, or a glob.
+    task: str | None = None
+    #: Part of the error's class or message, in any letter case.
+    error: str | None = None
+    statuses: tuple[str, ...] = ()
+    failed_before: datetime | None = None
+    failed_after: datetime | None = None
+
+    def admits(self, row: Row) -> bool:
+        texts = (row.exception_type.lower(), row.exception_message.lower())
+        return (
+            (not self.ids or row.task_id in self.ids or row.job_id in self.ids)
+            and (self.task is None or fnmatchcase(row.task_name, self.task))
+            and (self.error is None or any(self.error.lower() in text for text in texts))
+            and (not self.statuses or row.status in self.statuses)
+            and (self.failed_before is None or row.failed_at < self.failed_before)
+            and (self.failed_after is None or row.failed_at >= self.failed_after)
+        )
+
+
+class FailureStore(Protocol):
+    def get(self, job_id: str) -> Row | None: ...
+
+    def message(self, job_id: str) -> bytes:
+        """The message of a row that exists."""
+
+    def save(self, row: Row, message: bytes | None = None) -> bool:
+        """Store `row` as revision `row.revision + 1`, if the stored one is still `row.revision`.
+
+        Revision 0 is a new row. Without `message`, the stored message stays.
+        """
+
+    def find(self, where: RowFilter) -> Iterator[Row]:
+        """Newest failure first. Rows may be changed while this runs."""
+
+    def unsent(self, now: float, limit: int) -> list[str]:
+        """The job ids of rows whose `send_at` has come."""
+
+    def after_commit(self, action: Callable[[], object]) -> None:
+        """Run `action` once what was saved is visible to other processes; never, if it is rolled back."""

@@ -1,0 +1,59 @@
+"""The parking store, where long waits are spent, and the short-lived marks kept beside it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+from uuid import uuid4
+
+PARKED_FORMAT = 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Parked:
+    #: One for each job and generation, so duplicates of a job merge here.
+    key: str
+    task_id: str
+    task_name: str
+    why: str
+    #: Empty in listings.
+    message: bytes = field(default=b"", repr=False)
+    #: Seconds since the epoch, set by the store.
+    due: float = 0.0
+    #: Differs each time that the key is parked, so that a slow dispatcher cannot remove the next wait.
+    token: str = field(default_factory=lambda: uuid4().hex, repr=False)
+
+
+class ParkingStore(Protocol):
+    """A leased job is hidden from others until it is removed or released, or its lease ends."""
+
+    def park(self, job: Parked, wait: float) -> None:
+        """Keep `job` for `wait` seconds, in place of any with its key."""
+
+    def lease(self, limit: int, seconds: float) -> list[Parked]:
+        """Lease up to `limit` due jobs, the longest due first."""
+
+    def claim(self, key: str, seconds: float) -> Parked | None:
+        """Lease one job, due or not, unless someone holds its lease."""
+
+    def release(self, jobs: Sequence[Parked], wait: float) -> None:
+        """Give leased jobs back, due in `wait` seconds."""
+
+    def remove(self, jobs: Sequence[Parked]) -> None: ...
+
+    def keys(self, prefix: str) -> list[str]: ...
+
+    def waiting(self) -> Iterator[Parked]:
+        """The jobs that nobody has leased, soonest first, without their messages."""
+
+    def count(self) -> int: ...
+
+
+class Marks(Protocol):
+    """Counters that expire."""
+
+    def bump(self, key: str, ttl: float) -> int:
+        """Add one, keep the mark for `ttl` seconds from now, and return the count."""
+
+    def present(self, keys: Sequence[str]) -> set[str]: ...
+
+    def clear(self, key: str) -> None: ...

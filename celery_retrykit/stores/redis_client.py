@@ -1,0 +1,47 @@
+"""The Redis that holds retrykit's keys."""
+
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+#: redis-py types each reply as both a value and an awaitable, which no caller can use.
+Client = Any
+
+#: Opens a Lua script: `now` is the time on Redis's own clock, in seconds.
+LUA_NOW = """
+local clock = redis.call('TIME')
+local now = clock[1] + clock[2] / 1000000
+local function num(x) return string.format('%.6f', x) end
+"""
+
+
+def _options() -> dict[str, Any]:
+    # One immediate retry replaces a pooled connection that died; a real outage is the caller's to wait out.
+    retry = Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,))
+    return {"socket_timeout": 10, "socket_connect_timeout": 5, "retry": retry}
+
+
+def from_url(url: str) -> Client:
+    return redis.Redis.from_url(url, **_options())
+
+
+def from_broker(broker: Any) -> Client:
+    """A client for the server behind a kombu connection to Redis."""
+    options = {**_options(), "username": broker.userid, "password": broker.password}
+    if broker.transport_cls == "redis" and str(broker.hostname).startswith("socket://"):
+        url = broker.hostname.replace("socket://", "unix://").replace("virtual_host=", "db=")
+        return from_url(url)
+    options["db"] = int(str(broker.virtual_host or "").strip("/") or 0)
+    if broker.ssl:
+        options.update(broker.ssl if isinstance(broker.ssl, dict) else {}, ssl=True)
+    if broker.transport_cls != "sentinel":
+        return redis.Redis(broker.hostname or "localhost", broker.port or 6379, **options)
+    nodes = [type(broker)(url) for url in broker.alt] or [broker]
+    sentinel: Any = redis.Sentinel
+    return sentinel(
+        [(node.hostname, node.port or 26379) for node in nodes],
+        sentinel_kwargs=broker.transport_options.get("sentinel_kwargs"),
+        **options,
+    ).master_for(broker.transport_options["master_name"])
