@@ -1,0 +1,79 @@
+"""The commands on the deployment as a whole."""
+
+import signal
+import threading
+from dataclasses import asdict
+
+import click
+from celery import Celery
+
+from celery_retrykit.cli.output import json_option, say, say_json, say_table
+from celery_retrykit.doctor import examine
+from celery_retrykit.jobs.dispatcher import duties
+from celery_retrykit.jobs.kit import get_kit
+from celery_retrykit.policy.describe import describe
+from celery_retrykit.task.startup import problems, task_policies
+from celery_retrykit.worker.ticker import Ticker
+
+
+def _policies(app: Celery) -> list[dict[str, str]]:
+    return [
+        {"task": task, "policy": name, "description": describe(policy)}
+        for task, name, policy in task_policies(app)
+    ]
+
+
+def _say_policies(tasks: list[dict[str, str]]) -> None:
+    if tasks:
+        say_table(("TASK", "POLICY", "RETRIES"), (list(task.values()) for task in tasks))
+    else:
+        say("No RetryTask is registered.")
+
+
+@click.command()
+@json_option
+@click.pass_obj
+def policies(app: Celery, as_json: bool) -> None:
+    """Say which policy each task has."""
+    (say_json if as_json else _say_policies)(_policies(app))
+
+
+@click.command()
+@json_option
+@click.pass_obj
+def doctor(app: Celery, as_json: bool) -> None:
+    """Say what in this deployment could lose or duplicate a job. Exits with 1 on a danger."""
+    findings = examine(app)
+    tasks = None if problems(app) else _policies(app)
+    if as_json:
+        say_json({"tasks": tasks or [], "findings": [asdict(finding) for finding in findings]})
+    else:
+        if tasks is not None:
+            _say_policies(tasks)
+        for finding in findings:
+            say(f"\n{finding.level.upper()}: {finding.problem}\n  Fix: {finding.fix}")
+        if not findings:
+            say("\nNothing was found that could lose a job.")
+    if any(finding.level == "danger" for finding in findings):
+        raise click.exceptions.Exit(1)
+
+
+@click.command()
+@click.pass_obj
+def dispatch(app: Celery) -> None:
+    """Run a dispatcher with no worker, until it is interrupted."""
+    kit = get_kit(app)
+    kit.need_failures()
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop.set())
+    tickers = [Ticker(kit, name, duty) for name, duty in duties(kit).items()]
+    for ticker in tickers:
+        ticker.start()
+    say("Dispatching parked and requeued jobs.")
+    stop.wait()
+    for ticker in tickers:
+        ticker.stop()
+
+
+COMMANDS = (policies, doctor, dispatch)

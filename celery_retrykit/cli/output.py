@@ -1,0 +1,39 @@
+"""Printing. Every text passes through here, so no control character reaches the terminal."""
+
+import json
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import click
+
+from celery_retrykit.policy.durations import in_words
+from celery_retrykit.text import clean, one_line
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
+
+
+def say(text: str, err: bool = False) -> None:
+    click.echo(clean(text, 1_000_000), err=err)
+
+
+def say_json(data: Any) -> None:
+    text = json.dumps(data, indent=2, default=lambda v: v.isoformat() if isinstance(v, datetime) else str(v))
+    click.echo(text.replace("\x7f", "\\u007f"))
+
+
+def say_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    cells = [list(titles), *([one_line(str(cell), 160) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def from_now(moment: datetime) -> str:
+    seconds = round((moment - datetime.now(UTC)).total_seconds())
+    return f"in {in_words(seconds)}" if seconds > 0 else f"{in_words(-seconds)} ago"
+
+
+def jobs(count: int) -> str:
+    return f"{count:,} job{'s' * (count != 1)}"

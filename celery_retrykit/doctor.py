@@ -1,0 +1,161 @@
+"""What in this deployment could lose or duplicate a job, and how to mend it."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from celery import Celery
+from redis import ResponseError
+
+from celery_retrykit.jobs import dispatcher
+from celery_retrykit.jobs.kit import Kit, get_kit
+from celery_retrykit.log import error_line
+from celery_retrykit.policy.durations import in_words
+from celery_retrykit.stores import redis_client
+from celery_retrykit.task.options import policy_of
+from celery_retrykit.task.startup import problems, retry_tasks
+
+RECOMMENDED_VISIBILITY = 60
+_SHORTEST_VISIBILITY = 3
+_LONGEST_VISIBILITY = 600
+_OVERDUE = 30.0
+
+
+@dataclass(frozen=True)
+class Finding:
+    #: "danger": jobs can be lost, or are stuck. "warning": they can be late, or run twice.
+    level: str
+    problem: str
+    fix: str
+
+
+def examine(app: Celery) -> list[Finding]:
+    if errors := problems(app):
+        return [
+            Finding("danger", str(error), "Workers refuse to start until this is mended.") for error in errors
+        ]
+    kit = get_kit(app)
+    checks: dict[str, Callable[[Kit], Iterator[Finding]]] = {
+        "the broker": _broker,
+        "Redis": _redis,
+        "the database": _database,
+        "the stores": _backlog,
+    }
+    findings: list[Finding] = []
+    for subject, check in checks.items():
+        try:
+            findings.extend(check(kit))
+        except Exception as error:
+            problem = f"Cannot check {subject}: {error_line(error)}"
+            findings.append(
+                Finding("danger", problem, "See that it is running, and that settings point to it.")
+            )
+    return findings
+
+
+def _broker(kit: Kit) -> Iterator[Finding]:
+    publisher, conf = kit.publisher, kit.app.conf
+    if publisher.driver not in ("redis", "amqp"):
+        problem = f"The broker's transport is {publisher.driver!r}, on which no guarantee is tested."
+        yield Finding("warning", problem, "Use Redis, Valkey or RabbitMQ.")
+    if publisher.driver == "amqp" and not conf.broker_transport_options.get("confirm_publish"):
+        yield Finding(
+            "danger",
+            "Publisher confirms are off. Retries are confirmed anyway, but a new job or the next step "
+            "of a chain can vanish without an error.",
+            "Set broker_transport_options = {'confirm_publish': True}.",
+        )
+    if publisher.driver == "amqp" and conf.task_default_delivery_mode in (1, "transient"):
+        problem = "Messages are transient, so a restart of RabbitMQ drops them."
+        yield Finding("danger", problem, "Remove task_default_delivery_mode.")
+    if publisher.driver == "redis":
+        yield from _visibility(publisher.visibility_timeout or 0, conf.broker_transport_options)
+    if not kit.parking:
+        problem = "There is nowhere to park long waits, so they pass in workers' memory."
+        yield Finding("warning", problem, "Set REDIS_URL, or add 'django_retrykit' to INSTALLED_APPS.")
+    consumed = set(kit.app.amqp.queues)
+    for queue in sorted(
+        {policy_of(task, kit.settings).retry_queue or "" for task in retry_tasks(kit.app)} - {""}
+    ):
+        if queue not in consumed:
+            problem = f"Retries go to the queue {queue!r}, which workers do not read unless they are told to."
+            yield Finding("warning", problem, f"Add it to task_queues, or start a worker with -Q {queue}.")
+    with publisher.broker.clone() as connection:
+        connection.ensure_connection(max_retries=len(connection.alt))
+
+
+def _visibility(timeout: float, options: dict[str, Any]) -> Iterator[Finding]:
+    fix = (
+        f"Set broker_transport_options = {{'visibility_timeout': {RECOMMENDED_VISIBILITY}}} on every worker."
+    )
+    if not options.get("ack_emulation", True):
+        yield Finding(
+            "danger", "ack_emulation is off, so a killed worker's jobs are lost.", "Remove that option."
+        )
+    elif timeout > _LONGEST_VISIBILITY:
+        problem = f"The visibility timeout is {in_words(timeout)}: a killed worker's jobs wait that long."
+        yield Finding("warning", problem, fix)
+    elif timeout < _SHORTEST_VISIBILITY:
+        problem = (
+            f"The visibility timeout is {in_words(timeout)}: a short stall makes running jobs run twice."
+        )
+        yield Finding("warning", problem, fix)
+
+
+def _redis(kit: Kit) -> Iterator[Finding]:
+    if kit.publisher.driver == "redis":
+        yield from _redis_server("The broker's Redis", redis_client.from_broker(kit.publisher.broker))
+    if kit.settings.REDIS_URL and kit.app.conf.broker_url != kit.settings.REDIS_URL:
+        yield from _redis_server("The Redis at REDIS_URL", kit.redis)
+
+
+def _redis_server(name: str, client: redis_client.Client) -> Iterator[Finding]:
+    try:
+        info = client.info()
+    except ResponseError:
+        problem = f"{name} does not tell how it is set up."
+        yield Finding("warning", problem, "See that appendonly is yes, and maxmemory-policy is noeviction.")
+        return
+    if not info.get("aof_enabled"):
+        try:
+            snapshots = bool(client.config_get("save").get("save"))
+        except ResponseError:  # hosted servers hide CONFIG
+            snapshots = True
+        loss = (
+            "the jobs since its last snapshot, if it takes any"
+            if snapshots
+            else "every queued and parked job"
+        )
+        problem = f"{name} has no append-only persistence: a crash loses {loss}."
+        yield Finding("danger", problem, "Set appendonly yes.")
+    if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+        # Jobs' keys never expire, so a volatile policy takes only results, marks and guards.
+        level = "danger" if policy.startswith("allkeys") else "warning"
+        problem = f"{name} has maxmemory-policy {policy}, and deletes keys when it is full."
+        yield Finding(level, problem, "Set maxmemory-policy noeviction.")
+    if tuple(map(int, str(info.get("redis_version", "7.0")).split(".")[:2])) < (6, 2):
+        problem = f"{name} is older than 6.2, so a worker that dies as it fetches can lose a job."
+        yield Finding("danger", problem, "Upgrade it.")
+
+
+def _database(kit: Kit) -> Iterator[Finding]:
+    if kit.database and (missing := kit.database.unapplied_migrations()):
+        problem = f"Migrations are missing ({', '.join(missing)}), so no row can be written."
+        yield Finding("danger", problem, f"Run: manage.py migrate --database {kit.database.alias}")
+
+
+def _backlog(kit: Kit) -> Iterator[Finding]:
+    if kit.database and kit.database.unapplied_migrations():
+        return
+    limit = time.time() - _OVERDUE
+    late = [job.due for store in kit.parking if (job := next(store.waiting(), None)) and job.due < limit]
+    stuck = [f"Parked jobs are overdue by up to {in_words(time.time() - min(late))}"] if late else []
+    if kit.failures and kit.failures.unsent(limit, 1):
+        stuck.append("Requeued jobs have not been sent")
+    for problem in stuck:
+        if dispatcher.is_alive(kit):
+            yield Finding("warning", f"{problem}, though a dispatcher is alive.", "Read the workers' logs.")
+        else:
+            fix = "Start a worker, or: celery -A proj retrykit dispatch"
+            yield Finding("danger", f"{problem}, and no dispatcher is alive.", fix)

@@ -1,0 +1,1 @@
+"""A job between its attempts: its message, sending it on, and its row."""

@@ -1,0 +1,131 @@
+"""Moving due jobs from the stores to the broker. Any number of dispatchers may run, and any may be killed."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from celery_retrykit.capture import capture, digest
+from celery_retrykit.jobs import requeue, revocations, rows
+from celery_retrykit.jobs.envelope import Envelope, NewerFormat, UnreadableMessage, route_to
+from celery_retrykit.jobs.header import Ending, Header, tie
+from celery_retrykit.jobs.kit import Kit
+from celery_retrykit.jobs.publisher import BrokerUnavailable
+from celery_retrykit.log import warn_rarely
+from celery_retrykit.policy.decision import Reason
+from celery_retrykit.stores.failures import Status
+from celery_retrykit.stores.parking import Parked, ParkingStore
+
+BATCH = 100
+#: A killed dispatcher's batch is sent by another after this long.
+LEASE = 10.0
+_POLL = 0.25
+_SLOW_POLL = 0.5
+_AFTER_ERROR = 1.0
+_SKIP_FOR = 15.0
+
+_HEARTBEAT = "dispatcher"
+_HEARTBEAT_EVERY = 5.0
+
+#: Does a bounded piece of work, and returns the seconds until it should be called again.
+Duty = Callable[[], float]
+
+
+def duties(kit: Kit) -> dict[str, Duty]:
+    """The dispatcher's work, by name. Each duty runs by itself, so one store's outage delays no other."""
+    work: dict[str, Duty] = {}
+    for index, store in enumerate(kit.parking):
+        poll = _POLL if store is kit.redis_parking else _SLOW_POLL
+        work[f"parked-{index}"] = partial(dispatch_due, kit, store, poll)
+    if kit.failures:
+        work["upkeep"] = _Upkeep(kit)
+    return work
+
+
+def is_alive(kit: Kit) -> bool:
+    """Whether any dispatcher has been seen lately."""
+    return bool(kit.marks and kit.marks.present([_HEARTBEAT]))
+
+
+def dispatch_due(kit: Kit, store: ParkingStore, poll: float = _POLL) -> float:
+    deadline = time.monotonic() + LEASE / 2
+    pending = store.lease(BATCH, LEASE)
+    if not pending:
+        return poll
+    full = len(pending) == BATCH
+    revoked = _revoked_among(kit, pending)
+    sent: list[Parked] = []
+    try:
+        while pending and time.monotonic() < deadline:
+            if _dispatch(kit, store, pending[0], pending[0].task_id in revoked):
+                sent.append(pending[0])
+            del pending[0]
+    except BrokerUnavailable as error:
+        warn_rarely("The broker is down; parked jobs wait for it", error)
+        return _AFTER_ERROR
+    finally:
+        store.remove(sent)
+        if pending:
+            store.release(pending, 0)
+    return 0 if full or pending else poll
+
+
+def _revoked_among(kit: Kit, jobs: list[Parked]) -> set[str]:
+    try:
+        return revocations.revoked(kit, [job.task_id for job in jobs])
+    except Exception as error:
+        warn_rarely("Cannot check parked jobs for revocations", error)
+        return set()
+
+
+def _dispatch(kit: Kit, store: ParkingStore, job: Parked, revoked: bool) -> bool:
+    """Whether the job is safe elsewhere now. One that fails by itself is set aside, and blocks no other."""
+    try:
+        if revoked:
+            revocations.drop(kit, store, job)
+        elif envelope := _open(kit, job):
+            kit.publisher.publish(envelope)
+    except BrokerUnavailable:
+        raise
+    except Exception as error:
+        warn_rarely("Cannot send a parked job; it stays parked", error)
+        store.release([job], _SKIP_FOR if isinstance(error, NewerFormat) else _AFTER_ERROR * 5)
+        return False
+    return True
+
+
+def _open(kit: Kit, job: Parked) -> Envelope | None:
+    """The job's envelope. A damaged one gets a row instead, with the bytes that were found."""
+    try:
+        return Envelope.from_bytes(job.message)
+    except NewerFormat:
+        raise
+    except UnreadableMessage as error:
+        headers, route = {"id": job.task_id, "task": job.task_name}, route_to(kit.app.conf.task_default_queue)
+        wreck = Envelope(job.message, "application/data", "binary", headers, {}, route)
+        wreck = wreck.with_headers(Header(job=digest(job.key, job.token), task=tie(job.task_id)))
+        rows.record(kit, wreck, Ending(status=Status.FAILED, reason=Reason.UNDECODABLE, error=capture(error)))
+        return None
+
+
+class _Upkeep:
+    """Sends requeues whose own publish did not happen, and shows that a dispatcher is alive."""
+
+    def __init__(self, kit: Kit) -> None:
+        self.kit = kit
+        self.next_heartbeat = 0.0
+
+    def __call__(self) -> float:
+        kit = self.kit
+        if kit.marks and time.monotonic() >= self.next_heartbeat:
+            self.next_heartbeat = time.monotonic() + _HEARTBEAT_EVERY
+            kit.marks.bump(_HEARTBEAT, 4 * _HEARTBEAT_EVERY)
+        sent = 0
+        for job_id in kit.need_failures().unsent(time.time(), BATCH):
+            try:
+                requeue.send_owed(kit, job_id)
+                sent += 1
+            except Exception as error:
+                warn_rarely("Cannot send a requeued job; it will be tried again", error)
+                if isinstance(error, BrokerUnavailable):
+                    break
+        return 0 if sent == BATCH else _AFTER_ERROR

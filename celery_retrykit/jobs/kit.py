@@ -1,0 +1,111 @@
+"""Everything that retrykit needs for one Celery app: its settings, stores and publisher."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any, Protocol
+
+from celery import Celery, current_app
+
+from celery_retrykit.jobs.publisher import Publisher
+from celery_retrykit.policy.errors import PolicyError
+from celery_retrykit.settings import Settings, get_settings
+from celery_retrykit.stores import redis_client
+from celery_retrykit.stores.failures import FailureStore
+from celery_retrykit.stores.parking import Marks, ParkingStore
+from celery_retrykit.stores.redis_failures import RedisFailures
+from celery_retrykit.stores.redis_parking import RedisMarks, RedisParking
+
+
+class Database(Protocol):
+    """What the Django app gives the core."""
+
+    alias: str
+
+    @property
+    def failures(self) -> FailureStore: ...
+    @property
+    def parking(self) -> ParkingStore: ...
+    @property
+    def marks(self) -> Marks: ...
+
+    def own_transaction(self) -> AbstractContextManager[None]:
+        """Makes writes durable at once, whatever state a task has left its connection in."""
+
+    def closer(self) -> Callable[[], None]:
+        """A function that closes the calling thread's connection, from any thread."""
+
+    def unapplied_migrations(self) -> list[str]: ...
+
+
+_database_for: Callable[[Settings], Database] | None = None
+
+
+def use_database(factory: Callable[[Settings], Database]) -> None:
+    global _database_for
+    _database_for = factory
+
+
+class Kit:
+    def __init__(self, app: Celery, settings: Settings, publisher: Publisher) -> None:
+        self.app = app
+        self.settings = settings
+        self.publisher = publisher
+        self.database_for = _database_for
+
+    @cached_property
+    def database(self) -> Database | None:
+        return self.database_for(self.settings) if self.database_for else None
+
+    @cached_property
+    def redis(self) -> redis_client.Client | None:
+        if self.settings.REDIS_URL:
+            return redis_client.from_url(self.settings.REDIS_URL)
+        return redis_client.from_broker(self.publisher.broker) if self.publisher.driver == "redis" else None
+
+    @cached_property
+    def prefix(self) -> str:
+        shared = self.app.conf.broker_transport_options.get("global_keyprefix", "")
+        return self.settings.KEY_PREFIX or f"{shared}retrykit:{self.app.main or 'celery'}"
+
+    @cached_property
+    def failures(self) -> FailureStore | None:
+        if self.database:
+            return self.database.failures
+        return RedisFailures(self.redis, self.prefix) if self.redis else None
+
+    @cached_property
+    def redis_parking(self) -> RedisParking | None:
+        return RedisParking(self.redis, self.prefix) if self.redis else None
+
+    @cached_property
+    def parking(self) -> list[ParkingStore]:
+        """Every store that may hold parked jobs, the chosen one first. The other takes over in an outage."""
+        stores = [self.redis_parking, self.database.parking if self.database else None]
+        if self.settings.PARKING == "database":
+            stores.reverse()
+        return [store for store in stores if store is not None]
+
+    @cached_property
+    def marks(self) -> Marks | None:
+        if self.database and (self.settings.PARKING == "database" or not self.redis):
+            return self.database.marks
+        return RedisMarks(self.redis, self.prefix) if self.redis else None
+
+    def need_failures(self) -> FailureStore:
+        if self.failures is None:
+            raise PolicyError(f"there is nowhere to store failed jobs. {HOW_TO_STORE}")
+        return self.failures
+
+
+HOW_TO_STORE = "Add 'django_retrykit' to INSTALLED_APPS, or set REDIS_URL in retrykit's settings."
+
+
+def get_kit(app: Celery | None = None) -> Kit:
+    real: Any = (app or current_app).amqp.app  # the app itself, where a proxy was given
+    settings = get_settings(real)
+    kit: Kit | None = getattr(real, "retrykit_kit", None)
+    if kit is None or kit.settings is not settings or kit.database_for is not _database_for:
+        # The publisher outlives a change of settings, so that its connections do.
+        kit = real.retrykit_kit = Kit(real, settings, kit.publisher if kit else Publisher(real))
+    return kit

@@ -1,0 +1,62 @@
+"""Parked jobs, for code that wants to list them, run them now or cancel them."""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from fnmatch import fnmatchcase
+
+from celery import Celery
+
+from celery_retrykit.jobs import revocations
+from celery_retrykit.jobs.kit import Kit, get_kit
+from celery_retrykit.stores.parking import Parked, ParkingStore
+
+_LEASE = 10.0
+
+
+@dataclass(frozen=True)
+class WaitingJob:
+    task_id: str
+    task_name: str
+    due_at: datetime
+    #: "retry", "snooze" or "outage".
+    why: str
+    key: str = field(repr=False)
+    _kit: Kit = field(repr=False, compare=False)
+
+    def run_now(self) -> bool:
+        """Make the job due. False if it is no longer parked."""
+        return run_now(self._kit, self.key)
+
+    def cancel(self, by: str = "") -> bool:
+        """Drop the job for good; its result becomes REVOKED. False if it is no longer parked."""
+        return cancel(self._kit, self.key, by)
+
+
+def waiting_jobs(task: str | None = None, app: Celery | None = None) -> Iterator[WaitingJob]:
+    """The parked jobs, soonest first. `task` is a task's name or a glob."""
+    kit = get_kit(app)
+    for job in heapq.merge(*(store.waiting() for store in kit.parking), key=lambda job: job.due):
+        if task is None or fnmatchcase(job.task_name, task):
+            yield WaitingJob(
+                job.task_id, job.task_name, datetime.fromtimestamp(job.due, UTC), job.why, job.key, kit
+            )
+
+
+def run_now(kit: Kit, key: str) -> bool:
+    claimed = _claim(kit, key)
+    for store, job in claimed:
+        store.release([job], 0)
+    return bool(claimed)
+
+
+def cancel(kit: Kit, key: str, by: str = "") -> bool:
+    claimed = _claim(kit, key)
+    for store, job in claimed:
+        revocations.drop(kit, store, job, by)
+    return bool(claimed)
+
+
+def _claim(kit: Kit, key: str) -> list[tuple[ParkingStore, Parked]]:
+    return [(store, job) for store in kit.parking if (job := store.claim(key, _LEASE))]

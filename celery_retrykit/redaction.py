@@ -1,0 +1,143 @@
+"""Keeping secrets out of what people read. The message itself is never changed."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+from urllib.parse import quote, quote_plus, unquote
+
+MASK = "********"
+
+_SECRET_PART = re.compile(
+    r"passw(or)?d|passphrase|secret|token|credential|authori[sz]ation|cookie|signature|bearer|cardnumber"
+    r"|(api|access|private|signing|encryption|license|auth)key|session(id|key)"
+)
+_SECRET_WORDS = {"auth", "pass", "pwd", "pin", "otp", "cvv", "cvc", "jwt", "ssn", "dsn", "sig"}
+_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+
+_URL_USER = re.compile(r"(?<=://)([^\s/?#'\"]{1,2000})(?=@)")
+_QUERY_FIELD = re.compile(r"(?<=[?&;])([\w.%\[\]-]{1,100})=([^\s&;#'\"]+)")
+_QUOTED_FIELD = re.compile(
+    r"""(?<![\w-])([\w-]{1,100})(["']? ?[:=] ?b?(["']))((?:(?!\3)[^\\\n]|\\.){1,4000})(?=\3)"""
+)
+
+_DEPTH = 50
+_MOST_SECRETS = 2000
+_SHORT = 4
+
+
+class Redactor:
+    """Knows which names are secret and, once it has learnt a job's arguments, which values are."""
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self.names = [name.lower() for name in names]
+        self._values: set[str] = set()
+
+    def is_secret(self, name: object) -> bool:
+        text = (name.decode(errors="replace") if isinstance(name, bytes) else str(name))[:200]
+        words = [word.lower() for word in _WORDS.findall(text)]
+        return bool(
+            _SECRET_PART.search(re.sub("[^a-z]", "", text.lower()))
+            or _SECRET_WORDS.intersection(words)
+            or any(text.lower() == pattern or fnmatchcase(text.lower(), pattern) for pattern in self.names)
+        )
+
+    def learn(self, arguments: Mapping[str, Any]) -> "Redactor":
+        for secret in self._secrets(arguments, False, _DEPTH, set()):
+            if len(self._values) < _MOST_SECRETS:
+                self._values.update(_spellings(secret))
+        return self
+
+    def text(self, text: str) -> str:
+        """Mask every known secret, credentials in URLs, and the values of fields with secret names."""
+        for value in sorted(self._values, key=len, reverse=True):
+            if len(value) >= _SHORT:
+                text = text.replace(value, MASK)
+            else:
+                text = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", MASK, text)
+        text = _URL_USER.sub(MASK, text)
+        text = _QUERY_FIELD.sub(lambda m: f"{m[1]}={MASK}" if self._is_secret_in_url(m[1]) else m[0], text)
+        return _QUOTED_FIELD.sub(lambda m: f"{m[1]}{m[2]}{MASK}" if self.is_secret(m[1]) else m[0], text)
+
+    def value(self, value: Any, depth: int = _DEPTH) -> Any:
+        """A copy of decoded arguments with every secret masked."""
+        if depth == 0:
+            return MASK
+        if isinstance(value, Mapping):
+            return {
+                key: MASK if self.is_secret(key) and item is not None else self.value(item, depth - 1)
+                for key, item in value.items()
+            }
+        if self._is_secret_pair(value):
+            return [value[0], MASK]
+        if isinstance(value, list | tuple):
+            return [self.value(item, depth - 1) for item in value]
+        if isinstance(value, bytes):
+            text = value.decode("latin-1")
+            return self.text(text).encode("latin-1")
+        return self.text(value) if isinstance(value, str) else value
+
+    def _is_secret_in_url(self, name: str) -> bool:
+        return name.lower() == "key" or self.is_secret(unquote(name))
+
+    def _is_secret_pair(self, value: object) -> bool:
+        """Such as a header in a list of them."""
+        is_pair = isinstance(value, list | tuple) and len(value) == 2
+        return is_pair and isinstance(name := value[0], str) and len(name) <= 40 and self.is_secret(name)  # type: ignore[index]
+
+    def _secrets(self, value: Any, secret: bool, depth: int, seen: set[int]) -> Iterator[str]:
+        if isinstance(value, bytes):
+            yield from [repr(value)[2:-1]] * secret
+            value = value.decode(errors="replace")
+        if isinstance(value, str):
+            yield from (user.partition(":")[2] or user for user in _URL_USER.findall(value))
+            yield from (item for name, item in _QUERY_FIELD.findall(value) if self._is_secret_in_url(name))
+        if value is None or isinstance(value, bool) or depth == 0 or id(value) in seen:
+            return
+        items: Iterable[tuple[object, Any]]
+        if self._is_secret_pair(value):
+            items = [(value[0], value[1])]
+        elif isinstance(value, list | tuple | set | frozenset):
+            items = (("", item) for item in value)
+        elif isinstance(value, Mapping) or getattr(value, "__dict__", None):
+            items = (value if isinstance(value, Mapping) else vars(value)).items()
+        else:
+            yield from [str(value)] * secret
+            return
+        if not secret:  # an object that is also reached through a secret name is looked at again
+            seen.add(id(value))
+        for name, item in items:
+            hidden = secret or bool(name and self.is_secret(name))
+            yield from self._secrets(
+                item, hidden, min(depth, 6 if hidden else depth) - 1, set() if hidden else seen
+            )
+
+
+def _spellings(secret: str) -> set[str]:
+    """The forms in which a value reaches error text."""
+    forms = {secret, secret.strip(), repr(secret)[1:-1], json.dumps(secret)[1:-1], unquote(secret)}
+    data = secret.encode(errors="replace")
+    forms |= {quote(data), quote(data, safe=""), quote_plus(data)}
+    scheme, _, rest = secret.partition(" ")
+    if scheme.lower() in ("bearer", "basic", "token"):
+        forms.add(rest)
+    return {form for form in forms if form.strip() and form not in MASK}
+
+
+def by_name(parameters: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Each argument under its parameter's name. The last parameter may be '*name', for all that are left."""
+    named = {}
+    for index, value in enumerate(args):
+        name = parameters[min(index, len(parameters) - 1)] if parameters else ""
+        if name.startswith("*"):
+            name = f"{name[1:]}[{index - len(parameters) + 1}]"
+        elif index >= len(parameters) or name in kwargs:
+            name = f"#{index + 1}"
+        named[name] = value
+    return named | dict(kwargs)
+
+
+def positional_names(signature: Any) -> list[str]:
+    parameters = signature.parameters.values()
+    return ["*" * (p.kind == p.VAR_POSITIONAL) + p.name for p in parameters if p.kind <= p.VAR_POSITIONAL]

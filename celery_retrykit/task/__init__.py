@@ -1,0 +1,1 @@
+"""RetryTask, and carrying out a policy's decisions for it."""

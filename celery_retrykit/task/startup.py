@@ -1,0 +1,67 @@
+"""What must be right before a worker starts. The Django checks and the doctor ask the same."""
+
+from collections.abc import Callable
+from functools import partial
+
+from celery import Celery
+
+from celery_retrykit.jobs.kit import HOW_TO_STORE, Kit, get_kit
+from celery_retrykit.policy.errors import PolicyError
+from celery_retrykit.policy.retry_policy import RetryPolicy
+from celery_retrykit.task.base import RetryTask
+from celery_retrykit.task.options import HANDLERS, handler_of, policy_of, refuse_conflicts
+
+
+def retry_tasks(app: Celery) -> list[RetryTask]:
+    return [task for _, task in sorted(app.tasks.items()) if isinstance(task, RetryTask)]
+
+
+def task_policies(app: Celery) -> list[tuple[str, str, RetryPolicy]]:
+    """Each RetryTask's name, the name of its policy, and the policy."""
+    settings, found = get_kit(app).settings, []
+    for task in retry_tasks(app):
+        choice = settings.registry.choice_for(task.name, getattr(task, "policy", None))
+        found.append(
+            (task.name, choice if isinstance(choice, str) else "(its own)", policy_of(task, settings))
+        )
+    return found
+
+
+def problems(app: Celery) -> list[PolicyError]:
+    """Everything that is wrong with the settings, and with the tasks that are imported."""
+    try:
+        kit, tasks = get_kit(app), retry_tasks(app)
+    except PolicyError as error:
+        return [error]
+    found = kit.settings.registry.problems()
+    checks: list[Callable[[], object]] = [lambda: kit.settings.listeners, partial(_check_stores, kit)]
+    for check in checks + [partial(_check_task, kit, task) for task in tasks]:
+        try:
+            check()
+        except PolicyError as error:
+            found.append(error)
+    return list({str(error): error for error in found}.values())
+
+
+def _check_stores(kit: Kit) -> None:
+    settings = kit.settings
+    if settings.PARKING == "redis" and kit.redis is None:
+        raise PolicyError("'redis' needs a Redis broker, or REDIS_URL.", "PARKING", "RETRYKIT")
+    if kit.database is None and (settings.PARKING == "database" or settings.DATABASE):
+        key = "DATABASE" if settings.DATABASE else "PARKING"
+        raise PolicyError("a database needs 'django_retrykit' in INSTALLED_APPS.", key, "RETRYKIT")
+
+
+def _check_task(kit: Kit, task: RetryTask) -> None:
+    refuse_conflicts(type(task))  # task_annotations can add options after the class is made
+    for name in HANDLERS:
+        handler_of(task, name)
+    policy, owner = policy_of(task, kit.settings), f"Task {task.name!r}"
+    if policy.on_give_up == "store" and kit.failures is None:
+        problem = f"there is nowhere to store its failures. {HOW_TO_STORE} Or set on_give_up to 'discard'."
+        raise PolicyError(problem, owner=owner)
+    queues = kit.app.amqp.queues
+    if policy.retry_queue and policy.retry_queue not in queues and not queues.create_missing:
+        raise PolicyError(
+            f"{policy.retry_queue!r} is not in task_queues. Add it there.", "retry_queue", owner
+        )

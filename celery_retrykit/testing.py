@@ -1,0 +1,76 @@
+"""For your own tests: a task's real policy, with no broker, no store and no waiting."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from celery import Task
+
+from celery_retrykit import inline
+from celery_retrykit.jobs.kit import Kit, get_kit
+from celery_retrykit.policy.context import Attempt
+from celery_retrykit.stores.memory import MemoryFailures
+from celery_retrykit.task import eager
+from celery_retrykit.task.base import RetryTask
+
+_MOST_RUNS = 100_000
+
+
+@dataclass(frozen=True)
+class TaskRun:
+    #: "succeeded", "recovered", "failed" or "discarded".
+    outcome: str
+    attempts: int
+    #: The seconds between runs, snoozes included.
+    waits: list[float]
+    result: Any
+    #: The error with which the job gave up.
+    error: BaseException | None
+    #: Why it gave up.
+    reason: str | None
+    history: tuple[Attempt, ...]
+    state: dict[str, Any]
+
+
+def run_task(task: Any, /, *args: Any, **kwargs: Any) -> TaskRun:
+    """Run a RetryTask or a durable function through all its attempts, and say what happened."""
+    task = getattr(task, "task", task)
+    if not isinstance(task, RetryTask):
+        raise TypeError(f"{task!r} is neither a RetryTask nor a durable function.")
+    real = get_kit(task.app)
+    kit = Kit(real.app, real.settings, real.publisher)
+    kit.failures = MemoryFailures()
+    waits: list[float] = []
+    for run, result in eager.runs(kit, task, partial(Task.apply, task), args, kwargs, {}):  # noqa: B007
+        if run.outgoing:
+            waits.append(run.context.next_wait or 0.0)
+        if len(waits) >= _MOST_RUNS:
+            raise RuntimeError(f"{task.name} is still retrying after {_MOST_RUNS:,} runs.")
+    context, row = run.context, kit.failures.get(run.header.job)
+    if result.failed():
+        outcome = "failed" if row else "discarded"
+    else:
+        outcome = "recovered" if context.reason else "succeeded"
+    return TaskRun(
+        outcome=outcome,
+        attempts=context.attempt,
+        waits=waits,
+        result=result.result if result.successful() else None,
+        error=context.last_error if context.reason else result.result if result.failed() else None,
+        reason=context.reason or (row.reason if row else None),
+        history=context.history,
+        state=context.state,
+    )
+
+
+@contextmanager
+def no_waits() -> Iterator[list[float]]:
+    """Make `Retrier` and `@retry` skip their waits, which are added to the list that this yields."""
+    waits: list[float] = []
+    inline.skipped_waits.append(waits)
+    try:
+        yield waits
+    finally:
+        inline.skipped_waits.pop()

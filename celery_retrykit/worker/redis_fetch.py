@@ -1,0 +1,98 @@
+"""Taking a message from Redis so that it is never in this process alone.
+
+kombu pops a message with BRPOP, and only then lists it as unacknowledged. A worker that dies between the
+two, or a Redis that stops there, loses the job. Here one script does both. Since no command waits on several
+lists without popping, an idle worker waits on one, and looks at all of them each time that the wait ends.
+"""
+
+from functools import partial
+from queue import Empty
+from time import monotonic, time
+from typing import Any
+from uuid import uuid4
+
+from kombu.transport import virtual
+from kombu.utils import json
+
+_WAIT = 0.1
+
+# An entry in kombu's hash is [message, exchange, routing key]; this one leads back to its own queue.
+_TAKE = """
+for i = 3, #KEYS do
+  local message = redis.call('RPOP', KEYS[i])
+  if message then
+    redis.call('HSET', KEYS[1], ARGV[1], '[' .. message .. ',"",' .. ARGV[i] .. ']')
+    redis.call('ZADD', KEYS[2], ARGV[2], ARGV[1])
+    return {i - 3, message, redis.call('EXISTS', unpack(KEYS, 3))}
+  end
+end
+"""
+
+
+class Fetcher:
+    """Replaces the two halves of a channel's BRPOP, `_brpop_start` and `_brpop_read`."""
+
+    def __init__(self, channel: Any) -> None:
+        self.channel = channel
+        #: The tag of a message that may have been taken, but has not been read yet.
+        self.pending_tag: str | None = None
+        self._lists: list[tuple[str, str]] = []
+        self._wait_on: str | None = None
+        self._idle = False
+
+    def install(self) -> None:
+        channel = self.channel
+        channel._brpop_start = self.start
+        channel._brpop_read = channel.handlers["BRPOP"] = self.read
+        # The script has done what QoS.append does in Redis; its base class has the rest.
+        channel.qos.append = partial(virtual.QoS.append, channel.qos)
+
+    def start(self, timeout: float | None = None) -> None:
+        channel, prefix = self.channel, self.channel.global_keyprefix
+        if not (queues := channel._queue_cycle.consume(len(channel.active_queues))):
+            return
+        self._lists = [
+            (prefix + channel._q_for_pri(q, step), q) for step in channel.priority_steps for q in queues
+        ]
+        keys = [key for key, _ in self._lists]
+        command: tuple[Any, ...]
+        if self._idle:
+            key = self._wait_on if self._wait_on in keys else keys[0]
+            command = ("BLMOVE", key, key, "RIGHT", "RIGHT", _WAIT)  # changes nothing
+        else:
+            # If an earlier reply was lost, its message is left under its own tag for the sweep.
+            self.pending_tag = str(uuid4())
+            keys = [prefix + channel.unacked_key, prefix + channel.unacked_index_key, *keys]
+            names = [json.dumps(queue) for _, queue in self._lists]
+            command = ("EVAL", _TAKE, len(keys), *keys, self.pending_tag, time(), *names)
+        channel._in_poll, channel._brpop_sent_at = channel.client.connection, monotonic()
+        channel.client.connection.send_command(*command)
+
+    def read(self, **_: Any) -> bool:
+        channel = self.channel
+        try:
+            reply = channel.client.connection.read_response()
+        except channel.connection_errors:
+            channel.client.connection.disconnect()
+            raise
+        finally:
+            channel._in_poll = None
+        was_idle, self._idle = self._idle, not self._idle
+        tag, self.pending_tag = self.pending_tag, None
+        if was_idle or not reply:
+            raise Empty
+        index, data, more = reply
+        self._wait_on, queue = self._lists[index]
+        self._idle = not more
+        channel._queue_cycle.rotate(queue)
+        try:
+            message = json.loads(data)
+            message["properties"]["delivery_tag"] = tag
+            channel.connection._deliver(message, queue)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            if tag in channel.qos._delivered:
+                raise
+            # Not a message of kombu's. Passed on as the body of one, it gets a row.
+            properties = {"delivery_tag": tag, "delivery_info": {"exchange": "", "routing_key": queue}}
+            channel.connection._deliver({"body": data, "properties": properties}, queue)
+        return True

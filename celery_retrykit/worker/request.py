@@ -1,0 +1,172 @@
+"""The main process's side of a message: it is acknowledged only once its job is safe."""
+
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from billiard.einfo import ExceptionWithTraceback
+from celery import Celery, Task
+from celery.exceptions import Reject, Terminated, TimeLimitExceeded
+from celery.utils.imports import symbol_by_name
+from celery.worker import state
+from celery.worker.request import Request
+from celery.worker.strategy import default
+
+from celery_retrykit.capture import ErrorText, digest, message_of, rebuild, type_of
+from celery_retrykit.jobs import revocations, rows
+from celery_retrykit.jobs.envelope import Envelope
+from celery_retrykit.jobs.header import Ending, Verdict
+from celery_retrykit.jobs.kit import get_kit
+from celery_retrykit.jobs.sending import Outgoing, send
+from celery_retrykit.log import logger, warn_rarely
+from celery_retrykit.policy.decision import Reason
+from celery_retrykit.stores.failures import Status
+from celery_retrykit.task.conclusion import shortened
+from celery_retrykit.worker.courier import Courier, Errand
+from celery_retrykit.worker.tracer import ARRIVAL, Arrival, Crashed, Unsent, forget_starts
+
+#: Without it, a task that always rejects its message gets it back 150 times a second.
+_REJECT_DELAY = 1.0
+_MOST_VERDICT_CRASHES = 2
+
+
+def strategy(task: Task, app: Celery, consumer: Any, **options: Any) -> Any:
+    """Celery's strategy, with RetryRequest mixed into whatever Request class the task names."""
+    own = symbol_by_name(task.Request)
+    bases = (own,) if issubclass(own, RetryRequest) else (RetryRequest, own)
+    task.Request = type(own.__name__, bases, {"courier": consumer.retrykit_courier})
+    try:
+        return default(task, app, consumer, **options)
+    finally:
+        task.Request = own
+
+
+def envelope_of(app: Celery, message: Any, headers: dict[str, Any]) -> Envelope:
+    content = message.body, message.content_type, message.content_encoding
+    return Envelope.arrived(
+        app, *content, headers, message.properties, message.delivery_info, not message.errors
+    )
+
+
+class RetryRequest(Request):  # type: ignore[misc]
+    courier: Courier
+    _decided = _stopped_on_purpose = False
+
+    def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(message, *args, **kwargs)
+        # For Celery's message protocol 1, `headers` has what the body says.
+        envelope = envelope_of(self.app, message, kwargs.get("headers") or message.headers)
+        self.arrival = Arrival(envelope, bool(self.delivery_info.get("redelivered")), os.getpid())
+        # In a copy of the properties: a new key in the request itself would become a header.
+        self.request_dict["properties"] = {**self.request_dict["properties"], ARRIVAL: self.arrival}
+
+    def maybe_expire(self) -> bool:
+        """Never here, where it would also revoke the id. The run gives an expired job a row."""
+        return False
+
+    def revoked(self) -> bool:
+        revoked = bool(super().revoked())
+        if revoked:
+            self._reopen_row()
+        return revoked
+
+    def terminate(self, *args: Any, **kwargs: Any) -> None:
+        self._stopped_on_purpose = True
+        super().terminate(*args, **kwargs)
+        self._reopen_row()
+
+    def cancel(self, *args: Any, **kwargs: Any) -> None:
+        self._stopped_on_purpose = True
+        super().cancel(*args, **kwargs)
+        self._forget_start()
+
+    def on_timeout(self, soft: bool, timeout: float) -> None:
+        if soft:
+            super().on_timeout(soft, timeout)
+        else:  # prefork calls on_failure first; gevent calls only this
+            self._crashed(_text_of(TimeLimitExceeded(timeout)))
+
+    def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> None:
+        error = exc_info.exception
+        error = error.exc if isinstance(error, ExceptionWithTraceback) else error
+        if isinstance(error, Unsent):
+            self._owe(partial(send, get_kit(self.app), error.args[0]), self.acknowledge, delay=0.5)
+        elif isinstance(error, Reject) and error.requeue:
+            self._owe(lambda: None, partial(self.reject, requeue=True), delay=_REJECT_DELAY)
+        elif isinstance(error, Crashed):
+            self._crashed(error.args[0])
+        elif not (return_ok or isinstance(error, Terminated | Reject)):
+            self._crashed(_text_of(error))
+        else:
+            super().on_failure(exc_info, send_failed_event, return_ok)
+
+    def _crashed(self, crash: ErrorText) -> None:
+        """Send the message back with the crash in its header, for a child to take to the policy."""
+        if self._decided or self.acknowledged:
+            return
+        self._decided = True
+        if self._stopped_on_purpose or state.should_terminate is not None:
+            state.task_ready(self)  # left unacknowledged, the message is delivered again
+            self._forget_start()
+            return
+        logger.warning("%s[%s]: crashed: %s: %s", self.name, self.id, crash.type, crash.message)
+        envelope = self.arrival.envelope
+        header = envelope.header()
+        verdict = Verdict(crash=shortened(crash))
+        if header.verdict:
+            verdict = header.verdict.model_copy(update={"crashes": header.verdict.crashes + 1})
+        if verdict.crashes >= _MOST_VERDICT_CRASHES:
+            self._owe(partial(self._abandon, verdict, crash), self.acknowledge)
+        else:
+            header = header.but(verdict=verdict, started=header.started or self.time_start or time.time())
+            self._owe(
+                partial(send, get_kit(self.app), Outgoing(envelope.with_headers(header), 0)), self.acknowledge
+            )
+
+    def _abandon(self, verdict: Verdict, crash: ErrorText) -> None:
+        """Write the row from here, because the task's own handlers keep killing the children."""
+        kit, envelope = get_kit(self.app), self.arrival.envelope
+        attempts = 1 + (retries if isinstance(retries := envelope.headers.get("retries"), int) else 0)
+        ending = Ending(
+            status=Status.FAILED, reason=Reason.CRASHED, error=verdict.crash or crash, attempts=attempts
+        )
+        if kit.failures:
+            rows.record(kit, envelope, verdict.ending or ending)
+        logger.error("%s[%s]: giving up (crashed), without its handlers", self.name, self.id)
+        try:
+            # `_context` is the request as backends want it, with its chord.
+            error, options = (
+                rebuild(crash.type, crash.message),
+                {"request": self._context, "call_errbacks": False},
+            )
+            self.task.backend.mark_as_failure(self.id, error, store_result=self.store_errors, **options)
+        except Exception as problem:
+            warn_rarely("Cannot store the state of a crashed job", problem)
+
+    def _owe(self, write: Callable[[], object], then: Callable[[], object], delay: float = 0) -> None:
+        errand = Errand(write, then, self.message)
+        if delay:
+            self.courier.keep(errand, delay)
+        else:
+            self.courier.run(errand)
+        state.task_ready(self)
+
+    def _forget_start(self) -> None:
+        if self.arrival.redelivered:
+            forget_starts(get_kit(self.app), self.arrival)
+
+    def _reopen_row(self) -> None:
+        kit, header = get_kit(self.app), self.arrival.envelope.header()
+        if header.generation:
+            self.courier.keep(Errand(partial(revocations.remember, kit, self.id)))
+            self.courier.keep(Errand(partial(rows.reopen, kit, header)))
+
+
+def _text_of(error: BaseException) -> ErrorText:
+    if not isinstance(error, Exception):  # sys.exit() and the like
+        return ErrorText(
+            "billiard.exceptions.WorkerLostError", f"The run ended with {error!r}.", "", digest("exit")
+        )
+    return ErrorText(type_of(error), message_of(error), cause=digest(type_of(error)))
