@@ -1,0 +1,27 @@
+from typing import Any
+
+from celery import signals
+from django.apps import AppConfig
+from django.core import checks
+
+from celery_retrykit.jobs.kit import use_database
+from celery_retrykit.task.base import install
+
+
+class RetrykitConfig(AppConfig):
+    name = "django_retrykit"
+    verbose_name = "Retrykit"
+    default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        from django_retrykit.checks import check_retrykit
+        from django_retrykit.stores import DjangoDatabase
+
+        use_database(DjangoDatabase)
+        checks.register(check_retrykit, "retrykit")
+        signals.worker_init.connect(_install)
+
+
+def _install(sender: Any, **_: Any) -> None:
+    """Also in a worker that has no RetryTask left, whose old messages still need their rows."""
+    install(sender.app)

@@ -1,0 +1,38 @@
+"""`manage.py check` reports what a worker would refuse to start on."""
+
+from contextvars import ContextVar
+from typing import Any
+
+from celery import Celery, current_app
+from django.conf import settings
+from django.core.checks import CheckMessage, Error, Warning
+
+from celery_retrykit.policy.errors import PolicyError
+from celery_retrykit.task.startup import problems
+
+_importing = ContextVar("retrykit_importing_tasks", default=False)
+
+
+def import_tasks(app: Celery) -> None:
+    """Import the modules that a worker would. Celery runs Django's checks as it does so."""
+    token = _importing.set(True)
+    try:
+        app.loader.import_default_modules()
+    finally:
+        _importing.reset(token)
+
+
+def check_retrykit(**_: Any) -> list[CheckMessage]:
+    if _importing.get():
+        return []
+    try:
+        import_tasks(current_app)
+        found = problems(current_app)
+    except PolicyError as error:  # raised as a task was defined
+        found = [error]
+    messages: list[CheckMessage] = [Error(str(error), id="retrykit.E001") for error in found]
+    own = getattr(settings, "RETRYKIT", None)
+    if own is not None and current_app.conf.get("retrykit") not in (None, own):
+        problem = "RETRYKIT is not read, because the Celery app has a `retrykit` setting of its own."
+        messages.append(Warning(problem, hint="Keep one of the two.", id="retrykit.W001"))
+    return messages

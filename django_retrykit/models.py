@@ -1,0 +1,171 @@
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+from uuid import uuid4
+
+from django.db import models
+
+from celery_retrykit.jobs.kit import get_kit
+from celery_retrykit.jobs.requeue import ONE_BY_ONE, Requeuer
+from celery_retrykit.policy.decision import Reason
+from celery_retrykit.settings import get_settings
+from celery_retrykit.stores.failures import ROW_FORMAT, Status
+from celery_retrykit.stores.parking import PARKED_FORMAT
+
+_PAGE = 500
+
+
+def _choices(words: type[Status] | type[Reason]) -> list[tuple[str, str]]:
+    return [(word.value, word.value.replace("_", " ").capitalize()) for word in words]
+
+
+def new_job_id() -> str:
+    return uuid4().hex
+
+
+class FailedJobQuerySet(models.QuerySet["FailedJob"]):
+    def requeue(self, *, by: str = "") -> int:
+        """Requeue the failed rows among these, and return how many that was."""
+        requeuer = Requeuer(get_kit(), by)
+        return sum(requeuer.requeue(job.job_id, job.generation) for job in self.with_status())
+
+    def discard(self, *, by: str = "") -> int:
+        """Discard the failed rows among these, and return how many that was."""
+        requeuer = Requeuer(get_kit(), by)
+        return sum(requeuer.discard(job.job_id, job.generation) for job in self.with_status())
+
+    def with_status(self, statuses: Sequence[str] = (Status.FAILED,)) -> Iterator["FailedJob"]:
+        """Page by page, and each row once, however soon it fails again."""
+        rows = self.unsliced().filter(status__in=statuses).order_by("pk")
+        names = ("pk", "job_id", "generation", "task_name", "task_id")
+        last = 0
+        while page := list(rows.filter(pk__gt=last).values(*names)[:_PAGE]):
+            yield from (FailedJob(**values) for values in page)
+            last = page[-1]["pk"]
+
+    def unsliced(self) -> "FailedJobQuerySet":
+        """The same rows, in a queryset that can be filtered."""
+        if not self.query.is_sliced:
+            return self
+        return FailedJobQuerySet(self.model, using=self.db).filter(
+            pk__in=list(self.values_list("pk", flat=True))
+        )
+
+    requeue.alters_data = discard.alters_data = True  # type: ignore[attr-defined]
+
+
+class OnOwnDatabase(models.Manager[Any]):
+    """Reads and writes where the DATABASE setting says."""
+
+    def get_queryset(self) -> Any:
+        rows = super().get_queryset()
+        return rows if self._db else rows.using(get_settings().DATABASE)
+
+
+class FailedJob(models.Model):
+    """A job that gave up: one row, however often it is requeued."""
+
+    job_id = models.CharField(max_length=32, unique=True, default=new_job_id)
+    generation = models.PositiveIntegerField(default=0)
+    revision = models.PositiveIntegerField(default=1)
+    task_id = models.CharField(max_length=255, db_index=True)
+    task_name = models.CharField("task", max_length=255)
+    queue = models.CharField(max_length=255, blank=True)
+    status = models.CharField(max_length=16, choices=_choices(Status), default=Status.FAILED.value)
+    reason = models.CharField(max_length=32, choices=_choices(Reason))
+    attempts = models.PositiveIntegerField(default=0)
+    exception_type = models.CharField("error class", max_length=255)
+    exception_message = models.TextField("error message", blank=True)
+    traceback = models.TextField(blank=True)
+    fingerprint = models.CharField(max_length=32)
+    failed_at = models.DateTimeField()
+    history = models.JSONField(default=list)
+    send_at = models.FloatField(null=True, blank=True, db_index=True)
+    holds_chord = models.BooleanField(default=False)
+    linked_ids = models.JSONField(default=list)
+    parameters = models.JSONField(default=list)
+    redact = models.JSONField(default=list)
+    format_version = models.PositiveSmallIntegerField(default=ROW_FORMAT)
+    #: The message, or its start if it goes on in MessageParts.
+    message = models.BinaryField(default=b"")
+
+    objects: ClassVar[FailedJobQuerySet] = OnOwnDatabase.from_queryset(FailedJobQuerySet)()  # type: ignore[assignment]
+
+    class Meta:
+        ordering = ("-failed_at", "-id")
+        default_permissions = ("view", "change")
+        permissions = (
+            ("requeue_failedjob", "Can requeue failed job"),
+            ("discard_failedjob", "Can discard failed job"),
+            ("reveal_failedjob", "Can reveal the secrets of failed job"),
+        )
+        indexes = (
+            models.Index(fields=("failed_at", "id"), name="retrykit_by_time"),
+            models.Index(fields=("status", "failed_at"), name="retrykit_by_status"),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.task_name}[{self.task_id}]"
+
+    def requeue(
+        self,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        by: str = "",
+        force: bool = False,
+    ) -> bool:
+        """Send the job again once the current transaction commits, with other arguments if any are given.
+
+        False if the row is not failed or recovered, or was requeued since this object was loaded.
+        `force` also sends a job that is requeued already, for when the broker has lost its message.
+        """
+        allowed = ONE_BY_ONE if force else (Status.FAILED, Status.RECOVERED)
+        return self._refreshed(
+            Requeuer(get_kit(), by).requeue(self.job_id, self.generation, args, kwargs, allowed)
+        )
+
+    def discard(self, *, by: str = "") -> bool:
+        """Give the job up for good. False if the row is closed, or was requeued since it was loaded."""
+        return self._refreshed(Requeuer(get_kit(), by).discard(self.job_id, self.generation, ONE_BY_ONE))
+
+    def _refreshed(self, changed: bool) -> bool:
+        if changed:
+            self.refresh_from_db()
+        return changed
+
+    requeue.alters_data = discard.alters_data = True  # type: ignore[attr-defined]
+
+
+class MessagePart(models.Model):
+    """The rest of a long message, in pieces that fit MySQL's packet limit."""
+
+    job = models.ForeignKey(FailedJob, models.CASCADE, related_name="message_parts")
+    data = models.BinaryField()
+
+    class Meta:
+        default_permissions = ()
+
+
+class ParkedJob(models.Model):
+    key = models.CharField(max_length=64, primary_key=True)
+    token = models.CharField(max_length=32)
+    task_id = models.CharField(max_length=255)
+    task_name = models.CharField(max_length=255)
+    why = models.CharField(max_length=255)
+    #: When the job is due or, while it is leased, when its lease ends. In seconds since the epoch.
+    due = models.FloatField(db_index=True)
+    lease = models.CharField(max_length=32, blank=True)
+    format_version = models.PositiveSmallIntegerField(default=PARKED_FORMAT)
+    message = models.BinaryField()
+
+    class Meta:
+        default_permissions = ()
+
+
+class Mark(models.Model):
+    key = models.CharField(max_length=128, primary_key=True)
+    count = models.PositiveBigIntegerField()
+    expires = models.FloatField(db_index=True)
+
+    class Meta:
+        default_permissions = ()

@@ -1,0 +1,67 @@
+"""The stores in Django's database."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from django.db import Error, connections, router
+from django.db.migrations.executor import MigrationExecutor
+
+from celery_retrykit.policy.errors import PolicyError, suggest
+from celery_retrykit.settings import Settings
+from django_retrykit.models import FailedJob
+from django_retrykit.stores.failures import DatabaseFailures
+from django_retrykit.stores.parking import DatabaseMarks, DatabaseParking
+
+
+class DjangoDatabase:
+    def __init__(self, settings: Settings) -> None:
+        self.alias = alias = settings.DATABASE or router.db_for_write(FailedJob)
+        if alias not in connections:
+            raise PolicyError(
+                f"{alias!r} is not in DATABASES. {suggest(alias, connections)}", "DATABASE", "RETRYKIT"
+            )
+        if not connections.settings[alias].get("AUTOCOMMIT", True):
+            problem = (
+                f"{alias!r} has AUTOCOMMIT off, so no row would be committed. Name an alias that has it on."
+            )
+            raise PolicyError(problem, "DATABASE", "RETRYKIT")
+        self.failures = DatabaseFailures(alias)
+        self.parking = DatabaseParking(alias)
+        self.marks = DatabaseMarks(alias)
+
+    @contextmanager
+    def own_transaction(self) -> Iterator[None]:
+        theirs = connections[self.alias]
+        if theirs.in_atomic_block or (theirs.connection is not None and not theirs.autocommit):
+            ours = connections[self.alias] = connections.create_connection(self.alias)
+            try:
+                yield
+            finally:
+                connections[self.alias] = theirs
+                ours.close()
+            return
+        if theirs.connection is not None and not theirs.is_usable():
+            self.closer()()
+        yield
+
+    def closer(self) -> Callable[[], None]:
+        connection = connections[self.alias]
+
+        def close() -> None:
+            if connection.connection is None:
+                return
+            connection.inc_thread_sharing()
+            try:
+                with suppress(Error):
+                    connection.close()
+                    if connection.settings_dict["OPTIONS"].get("pool"):
+                        connection.close_pool()  # type: ignore[attr-defined]  # a child would inherit it
+            finally:
+                connection.dec_thread_sharing()
+
+        return close
+
+    def unapplied_migrations(self) -> list[str]:
+        executor = MigrationExecutor(connections[self.alias])
+        plan = executor.migration_plan(executor.loader.graph.leaf_nodes(FailedJob._meta.app_label))
+        return [migration.name for migration, _ in plan]

@@ -1,0 +1,130 @@
+"""The failure store as the FailedJob table."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from django.conf import settings
+from django.db import DatabaseError, IntegrityError, transaction
+from django.db.models import Q
+from django.utils import timezone
+
+from celery_retrykit.stores.failures import Row, RowFilter
+from django_retrykit.models import FailedJob, FailedJobQuerySet, MessagePart
+
+_FIELDS = [field.name for field in dataclasses.fields(Row)]
+_PART = 256 * 1024
+_PAGE = 500
+
+
+def to_database(moment: datetime) -> datetime:
+    return moment if settings.USE_TZ else timezone.make_naive(moment, timezone.get_default_timezone())
+
+
+def from_database(moment: datetime) -> datetime:
+    return (moment if moment.tzinfo else moment.replace(tzinfo=timezone.get_default_timezone())).astimezone(
+        UTC
+    )
+
+
+def row_of(job: FailedJob) -> Row:
+    return dataclasses.replace(
+        Row(**{name: getattr(job, name) for name in _FIELDS}), failed_at=from_database(job.failed_at)
+    )
+
+
+def matching(jobs: FailedJobQuerySet, where: RowFilter) -> FailedJobQuerySet:
+    """A superset of the rows that `where` admits: all that the database can narrow down."""
+    if where.ids:
+        jobs = jobs.filter(Q(task_id__in=where.ids) | Q(job_id__in=where.ids))
+    if where.task:
+        jobs = jobs.filter(task_name__startswith=re.split(r"[*?\[]", where.task)[0])
+    if where.error and where.error.isascii():  # SQLite folds the case of no other letters
+        jobs = jobs.filter(
+            Q(exception_type__icontains=where.error) | Q(exception_message__icontains=where.error)
+        )
+    if where.statuses:
+        jobs = jobs.filter(status__in=where.statuses)
+    if where.failed_before:
+        jobs = jobs.filter(failed_at__lt=to_database(where.failed_before))
+    if where.failed_after:
+        jobs = jobs.filter(failed_at__gte=to_database(where.failed_after))
+    return jobs
+
+
+class DatabaseFailures:
+    def __init__(self, alias: str) -> None:
+        self.alias = alias
+
+    @property
+    def _jobs(self) -> FailedJobQuerySet:
+        return FailedJobQuerySet(FailedJob, using=self.alias)
+
+    def get(self, job_id: str) -> Row | None:
+        job = self._jobs.defer("message").filter(job_id=job_id).first()
+        return row_of(job) if job else None
+
+    def message(self, job_id: str) -> bytes:
+        pk, start = self._jobs.values_list("pk", "message").get(job_id=job_id)
+        parts = MessagePart.objects.using(self.alias).filter(job_id=pk).order_by("pk")
+        return b"".join([start, *(parts.values_list("data", flat=True) if len(start) == _PART else ())])
+
+    def save(self, row: Row, message: bytes | None = None) -> bool:
+        values = {name: getattr(row, name) for name in _FIELDS}
+        values |= {"failed_at": to_database(row.failed_at), "revision": row.revision + 1}
+        try:
+            return self._save(values, message)
+        except (DatabaseError, UnicodeError):
+            if (plain := ascii_only(values)) == values:
+                raise
+            return self._save(plain, message)  # the table's character set may lack some letter
+
+    def _save(self, values: dict[str, Any], message: bytes | None) -> bool:
+        if message is not None:
+            values = {**values, "message": message[:_PART]}
+        job = self._jobs.filter(job_id=values["job_id"])
+        try:
+            with transaction.atomic(self.alias):
+                if values["revision"] == 1:
+                    pk = self._jobs.create(**values).pk
+                elif not job.filter(revision=values["revision"] - 1).update(**values):
+                    return False
+                elif message is not None:
+                    pk = job.values_list("pk", flat=True).get()
+                    MessagePart.objects.using(self.alias).filter(job_id=pk).delete()
+                for start in range(_PART, len(message or b""), _PART):
+                    MessagePart.objects.using(self.alias).create(
+                        job_id=pk, data=(message or b"")[start : start + _PART]
+                    )
+        except IntegrityError:
+            return False
+        return True
+
+    def find(self, where: RowFilter) -> Iterator[Row]:
+        jobs = rest = matching(self._jobs, where).defer("message").order_by("-failed_at", "-pk")
+        while page := list(rest[:_PAGE]):
+            yield from filter(where.admits, map(row_of, page))
+            last = page[-1]
+            rest = jobs.filter(failed_at__lte=last.failed_at).exclude(
+                failed_at=last.failed_at, pk__gte=last.pk
+            )
+
+    def unsent(self, now: float, limit: int) -> list[str]:
+        return list(
+            self._jobs.filter(send_at__lte=now).order_by("send_at").values_list("job_id", flat=True)[:limit]
+        )
+
+    def after_commit(self, action: Callable[[], object]) -> None:
+        transaction.on_commit(action, self.alias)
+
+
+def ascii_only(values: dict[str, Any]) -> dict[str, Any]:
+    """The same column values, with every letter outside ASCII escaped."""
+    plain = dict(values)
+    for name, value in values.items():
+        if isinstance(value, str):
+            limit = None if name in ("exception_message", "traceback") else 255
+            plain[name] = value.encode("ascii", "backslashreplace").decode()[:limit]
+    return plain

@@ -1,0 +1,103 @@
+"""Parked jobs and marks as tables. A lease is a conditional UPDATE, which every database makes atomic."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+from uuid import uuid4
+
+from django.db import connections
+from django.db.models import F, Q, QuerySet
+
+from celery_retrykit.stores.parking import Parked
+from django_retrykit.models import Mark, ParkedJob
+
+_LABELS = ("key", "token", "task_id", "task_name", "why", "due")
+_PAGE = 500
+
+
+class DatabaseParking:
+    def __init__(self, alias: str) -> None:
+        self.alias = alias
+
+    @property
+    def _jobs(self) -> QuerySet[ParkedJob]:
+        return ParkedJob.objects.using(self.alias)
+
+    def park(self, job: Parked, wait: float) -> None:
+        values: dict[str, Any] = {name: getattr(job, name) for name in (*_LABELS[1:], "message")}
+        values |= {"due": time.time() + wait, "lease": ""}
+        names_its_key = connections[self.alias].features.supports_update_conflicts_with_target
+        self._jobs.bulk_create(
+            [ParkedJob(key=job.key, **values)],
+            update_conflicts=True,
+            update_fields=list(values),
+            unique_fields=["key"] if names_its_key else None,
+        )
+
+    def lease(self, limit: int, seconds: float) -> list[Parked]:
+        due = self._jobs.filter(due__lte=time.time())
+        keys = list(due.order_by("due").values_list("key", flat=True)[:limit])
+        return self._take(due, keys, seconds) if keys else []
+
+    def claim(self, key: str, seconds: float) -> Parked | None:
+        return next(iter(self._take(self._unleased(), [key], seconds)), None)
+
+    def release(self, jobs: Sequence[Parked], wait: float) -> None:
+        self._current(jobs).update(due=time.time() + wait, lease="")
+
+    def remove(self, jobs: Sequence[Parked]) -> None:
+        self._current(jobs).delete()
+
+    def keys(self, prefix: str) -> list[str]:
+        return list(self._jobs.filter(key__startswith=prefix).values_list("key", flat=True))
+
+    def waiting(self) -> Iterator[Parked]:
+        jobs = rest = self._unleased().order_by("due", "key").values(*_LABELS)
+        while page := list(rest[:_PAGE]):
+            yield from (Parked(**labels) for labels in page)
+            last = page[-1]
+            rest = jobs.filter(due__gte=last["due"]).exclude(due=last["due"], key__lte=last["key"])
+
+    def count(self) -> int:
+        return self._jobs.count()
+
+    def _unleased(self) -> QuerySet[ParkedJob]:
+        return self._jobs.filter(Q(lease="") | Q(due__lte=time.time()))
+
+    def _current(self, jobs: Sequence[Parked]) -> QuerySet[ParkedJob]:
+        return self._jobs.filter(key__in=[job.key for job in jobs], token__in=[job.token for job in jobs])
+
+    def _take(self, free: QuerySet[ParkedJob], keys: list[str], seconds: float) -> list[Parked]:
+        lease = uuid4().hex
+        if not free.filter(key__in=keys).update(lease=lease, due=time.time() + seconds):
+            return []
+        taken = {
+            job["key"]: job
+            for job in self._jobs.filter(key__in=keys, lease=lease).values(*_LABELS, "message")
+        }
+        return [
+            Parked(**{**taken[key], "message": bytes(taken[key]["message"])}) for key in keys if key in taken
+        ]
+
+
+class DatabaseMarks:
+    def __init__(self, alias: str) -> None:
+        self.alias = alias
+
+    @property
+    def _marks(self) -> QuerySet[Mark]:
+        return Mark.objects.using(self.alias)
+
+    def bump(self, key: str, ttl: float) -> int:
+        now = time.time()
+        self._marks.filter(expires__lte=now).delete()
+        self._marks.bulk_create([Mark(key=key, count=0, expires=now + ttl)], ignore_conflicts=True)
+        mark = self._marks.filter(key=key)
+        mark.update(count=F("count") + 1, expires=now + ttl)
+        return int(mark.values_list("count", flat=True).first() or 1)
+
+    def present(self, keys: Sequence[str]) -> set[str]:
+        return set(self._marks.filter(key__in=keys, expires__gt=time.time()).values_list("key", flat=True))
+
+    def clear(self, key: str) -> None:
+        self._marks.filter(key=key).delete()
