@@ -1,0 +1,29 @@
+"""The Celery app of the tests: `celery -A tests.project`."""
+
+import json
+import os
+
+from celery import Celery
+
+SITE = json.loads(os.environ.get("RETRYKIT_TEST_SITE", "{}"))
+
+
+def build(site):
+    app = Celery("tests", include=["tests.tasks", *site.get("include", ())])
+    app.conf.update(
+        broker_url=site.get("broker", "memory://"),
+        result_backend=site.get("backend"),
+        accept_content=["json", "pickle"],
+        task_default_queue=site.get("queue", "celery"),
+        timezone="Europe/Berlin",
+        worker_lost_wait=0.2,
+        broker_connection_retry_on_startup=True,
+    )
+    app.conf.update(site.get("conf", {}))
+    if not site.get("database"):
+        app.conf.retrykit = site.get("retrykit", {})
+    return app
+
+
+if SITE:
+    app = build(SITE)

@@ -1,0 +1,223 @@
+"""Servers of our own, on loopback and a free port, which a test may stop, kill and start again."""
+
+import os
+import pwd
+import shutil
+import signal
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from uuid import uuid4
+
+import kombu
+import psutil
+import psycopg
+import pymysql
+import redis
+
+from tests.support.needs import free_port, program, until
+
+
+def kill_tree(process):
+    """Kill a process that we started, with all its children, as a power cut would."""
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(process.pid)
+        parent.suspend()
+        for victim in [*parent.children(recursive=True), parent]:
+            with suppress(psutil.NoSuchProcess):
+                victim.kill()
+    process.wait()
+
+
+class Server:
+    stop_signal = signal.SIGTERM
+    user = None
+
+    def __init__(self):
+        self.port = free_port()
+        self.folder = Path(tempfile.mkdtemp(prefix="retrykit-"))
+        self.process = None
+
+    def __enter__(self):
+        try:
+            self.prepare()
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def prepare(self):
+        pass
+
+    def environment(self):
+        return {}
+
+    def spawn(self, command):
+        with open(self.folder / "log", "ab") as log:
+            env = os.environ | self.environment()
+            return subprocess.Popen(command, stdout=log, stderr=log, cwd=self.folder, user=self.user, env=env)
+
+    def start(self):
+        if self.process is None:
+            self.process = self.spawn(self.command())
+            until(self._answers, 120, self.log)
+
+    def stop(self):
+        if self.process:
+            self.process.send_signal(self.stop_signal)
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(30)
+            self.kill()
+
+    def kill(self):
+        if self.process.poll() is None:
+            kill_tree(self.process)
+        self.process = None
+
+    def log(self):
+        return (self.folder / "log").read_text(errors="replace")[-3000:]
+
+    def _answers(self):
+        assert self.process.poll() is None, self.log()
+        with suppress(Exception):
+            self.ping()
+            return True
+        return False
+
+
+class Redis(Server):
+    def __init__(self, *options):
+        super().__init__()
+        self.options = options or ("--appendonly", "yes")
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self.client = redis.Redis(port=self.port, retry=None)
+
+    def command(self):
+        server = program(os.environ.get("RETRYKIT_TEST_REDIS", "redis-server"))
+        return [server, "--bind", "127.0.0.1", "--port", str(self.port), "--save", "", *self.options]
+
+    def ping(self):
+        self.client.ping()
+
+
+class RabbitMQ(Server):
+    def __init__(self):
+        super().__init__()
+        self.url = f"amqp://guest:guest@127.0.0.1:{self.port}//"
+        self.epmd_port, self.node_port, self.epmd = free_port(), free_port(), None
+
+    def prepare(self):
+        (self.folder / "plugins").write_text("[].")
+        (self.folder / "rabbitmq.conf").write_text(f"listeners.tcp.1 = 127.0.0.1:{self.port}\n")
+        self.epmd = self.spawn([program("epmd"), "-port", str(self.epmd_port), "-address", "127.0.0.1"])
+
+    def __exit__(self, *_):
+        super().__exit__()
+        if self.epmd:
+            kill_tree(self.epmd)
+
+    def environment(self):
+        return {
+            "HOME": str(self.folder),
+            "ERL_EPMD_PORT": str(self.epmd_port),
+            "RABBITMQ_NODENAME": f"test{self.port}@localhost",
+            "RABBITMQ_DIST_PORT": str(self.node_port),
+            "RABBITMQ_CONF_ENV_FILE": str(self.folder / "none"),
+            "RABBITMQ_CONFIG_FILE": str(self.folder / "rabbitmq.conf"),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(self.folder / "plugins"),
+            "RABBITMQ_MNESIA_BASE": str(self.folder / "data"),
+            "RABBITMQ_LOG_BASE": str(self.folder / "logs"),
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+S 1 +sbwt none -kernel inet_dist_use_interface {127,0,0,1}",
+        }
+
+    def command(self):
+        return [program("rabbitmq-server")]
+
+    def ping(self):
+        with kombu.Connection(self.url) as connection:
+            connection.connect()
+
+
+class PostgreSQL(Server):
+    stop_signal = signal.SIGINT
+
+    def prepare(self):
+        initdb = program("initdb")
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
+            self.user = pwd.getpwnam("nobody").pw_uid
+            os.chown(self.folder, self.user, -1)
+        options = [
+            "-D",
+            "data",
+            "-U",
+            "postgres",
+            "-A",
+            "trust",
+            "-E",
+            "UTF8",
+            "--locale=C.UTF-8",
+            "--no-sync",
+        ]
+        assert self.spawn([initdb, *options]).wait() == 0, self.log()
+
+    def command(self):
+        return [program("postgres"), "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-F"]
+
+    def execute(self, sql):
+        with psycopg.connect(
+            host="127.0.0.1", port=self.port, user="postgres", autocommit=True
+        ) as connection:
+            connection.execute(sql)
+
+    def ping(self):
+        self.execute("SELECT 1")
+
+    def database(self):
+        name = f"t{uuid4().hex}"
+        self.execute(f"CREATE DATABASE {name}")
+        return {
+            "ENGINE": "django.db.backends.postgresql",
+            "NAME": name,
+            "USER": "postgres",
+            "HOST": "127.0.0.1",
+            "PORT": self.port,
+        }
+
+
+class MariaDB(Server):
+    def _options(self):
+        root = ["--user=root"] * (os.geteuid() == 0)
+        return ["--no-defaults", f"--datadir={self.folder}/data", "--innodb-log-file-size=32M", *root]
+
+    def prepare(self):
+        setup = [program("mariadb-install-db"), *self._options(), "--auth-root-authentication-method=normal"]
+        assert self.spawn(setup).wait() == 0, self.log()
+
+    def command(self):
+        network = ["--bind-address=127.0.0.1", f"--port={self.port}", f"--socket={self.folder}/socket"]
+        limits = ["--max-allowed-packet=2M", "--innodb-flush-log-at-trx-commit=2"]
+        return [program("mariadbd"), *self._options(), *network, *limits]
+
+    def execute(self, sql):
+        with pymysql.connect(host="127.0.0.1", port=self.port, user="root") as connection:
+            connection.cursor().execute(sql)
+
+    def ping(self):
+        self.execute("SELECT 1")
+
+    def database(self, charset="utf8mb4"):
+        name = f"t{uuid4().hex}"
+        self.execute(f"CREATE DATABASE {name} CHARACTER SET {charset}")
+        return {
+            "ENGINE": "django.db.backends.mysql",
+            "NAME": name,
+            "USER": "root",
+            "HOST": "127.0.0.1",
+            "PORT": self.port,
+        }
