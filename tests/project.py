@@ -9,7 +9,7 @@ SITE = json.loads(os.environ.get("RETRYKIT_TEST_SITE", "{}"))
 
 
 def build(site):
-    app = Celery("tests", include=["tests.tasks", *site.get("include", ())])
+    app = Celery("tests", include=["tests.tasks", *(site.get("include", ()) if SITE else ())])
     app.conf.update(
         broker_url=site.get("broker", "memory://"),
         result_backend=site.get("backend"),

@@ -27,7 +27,7 @@ QUICK = {"max_attempts": 3, "backoff": "50ms"}
 
 def next_step(key, script, **facts):
     context = current_context()
-    runs = len(ledger.read(key))
+    runs = ledger.count(key)
     ledger.write(key, attempt=context.attempt, **facts)
     return script[min(runs, len(script) - 1)]
 

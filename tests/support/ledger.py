@@ -18,3 +18,8 @@ def write(key, **facts):
 def read(key):
     path = folder() / key
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def count(key):
+    path = folder() / key
+    return path.read_bytes().count(b"\n") if path.exists() else 0

@@ -144,7 +144,11 @@ class Site:
         return "\n".join(process.log()[-6000:] for process in self.processes)
 
     def until(self, condition, timeout=30):
-        return until(condition, timeout, lambda: f"true. The workers said:\n{self.logs()}")
+        try:
+            return until(condition, timeout)
+        except AssertionError:
+            print(self.logs())
+            raise
 
     def rows(self, task_id=None):
         return list(self.kit.failures.find(RowFilter(ids=(task_id,) if task_id else ())))

@@ -1,0 +1,130 @@
+import json
+from io import StringIO
+
+import pytest
+from django.core.management import CommandError, call_command
+
+from celery_retrykit import waiting_jobs
+from celery_retrykit.jobs.envelope import compose
+from celery_retrykit.jobs.sending import Outgoing
+from tests import tasks
+from tests.support import servers
+from tests.support.needs import free_port
+
+
+def run(*words):
+    """The exit code and the output."""
+    output = StringIO()
+    try:
+        call_command("retrykit", *words, stdout=output, stderr=output)
+    except CommandError as error:
+        return error.returncode, output.getvalue() + str(error)
+    return 0, output.getvalue()
+
+
+def ids(*words):
+    return sorted(row["task_id"] for row in json.loads(run("list", "--json", *words)[1]))
+
+
+@pytest.fixture(params=["sqlite", None], ids=["table", "redis"])
+def site(request, make_site, key):
+    with make_site("redis", request.param) as site:
+        tasks.play.apply((key, ["fail:503 \x1b[2J\x07\x9b hunter2"]), {"api_token": "hunter2"}, task_id="a")
+        tasks.step.apply((0, key, ["giveup"]), task_id="b")
+        yield site
+
+
+def test_list_and_its_filters(site):
+    assert ids() == ids("--newer-than", "1 hour") == ["a", "b"]
+    assert ids("--task", "pl*") == ids("--error", "oserror") == ids("--error", "503") == ids(" a ") == ["a"]
+    assert ids("--older-than", "1h") == ids("--status", "Resolved") == []
+    assert "Raise --limit" in run("list", "--limit", "1")[1]
+    assert run("list", "--older-than", "soon")[0] == 2
+
+
+@pytest.mark.parametrize("words", [["list"], ["list", "--json"], ["show", "a"], ["show", "a", "--json"]])
+def test_no_control_character_and_no_secret_reaches_the_terminal(site, words):
+    code, output = run(*words)
+    assert (code, "503" in output, "hunter2" in output) == (0, True, False)
+    assert output.replace("\n", "").isprintable()
+
+
+def test_requeue_and_discard(site):
+    assert run("requeue")[0] == 2
+    assert run("requeue", "--all", "--dry-run") == (0, "2 jobs would be requeued.\n")
+    assert site.kit.redis.llen(site.queue) == 0
+    assert json.loads(run("requeue", "--task", "play", "--json")[1])["requeued"] == 1
+    assert site.kit.redis.llen(site.queue) == 1
+    assert run("requeue", "a")[0] == run("requeue", "nobody")[0] == run("show", "nobody")[0] == 1
+    assert run("requeue", "a", "--force") == (0, "1 job requeued.\n")
+    assert run("discard", "--all") == (0, "1 job discarded.\n")
+    assert (ids("--status", "requeued"), ids("--status", "discarded")) == (["a"], ["b"])
+
+
+def test_a_requeue_with_the_broker_down_says_so(make_site, key):
+    with make_site(f"redis://127.0.0.1:{free_port()}"):
+        tasks.play.apply((key, ["giveup"]))
+        code, output = run("requeue", "--all")
+    assert (code, "a dispatcher will send them" in output) == (1, True)
+
+
+def park(site, task_id, wait):
+    site.kit.parking[0].park(Outgoing(compose(tasks.play, task_id, (), {}), 0).parked(), wait)
+
+
+def test_waiting(site):
+    park(site, "soon", 60)
+    park(site, "late", 7200)
+    assert [job["task_id"] for job in json.loads(run("waiting", "--json")[1])] == ["soon", "late"]
+    assert "in 2 h" in run("waiting")[1]
+    assert run("waiting", "--cancel")[0] == 2
+    assert run("waiting", "--task", "*", "--cancel", "--dry-run") == (0, "2 jobs would be cancelled.\n")
+    assert run("waiting", "soon", "--cancel")[0] == run("waiting", "late", "--run-now")[0] == 0
+    assert run("waiting", "soon", "--cancel")[0] == 1
+    assert (
+        [job.task_id for job in waiting_jobs()]
+        == [job.task_id for job in site.kit.parking[0].lease(9, 9)]
+        == ["late"]
+    )
+
+
+def test_through_celery(site):
+    command = site.celery("retrykit", "policies")
+    assert command.process.wait(60) == 0
+    assert "by.settings" in command.log()
+    assert "16 attempts over about 4.1 h" in command.log()
+
+
+def dangers():
+    code, output = run("doctor", "--json")
+    found = json.JSONDecoder().raw_decode(output)[0]["findings"]
+    assert code == any(finding["level"] == "danger" for finding in found)
+    return " ".join(f"{finding['level']}: {finding['problem']}" for finding in found)
+
+
+def test_the_doctor_on_redis(make_site):
+    options = {"visibility_timeout": 60}
+    conf = {"broker_transport_options": options, "task_queues": {"celery": {}, "retries": {}}}
+    with servers.Redis() as redis:
+        with make_site(redis.url, conf=conf) as site:
+            assert dangers() == ""
+            assert "Nothing was found" in run("doctor")[1]
+            park(site, "late", -120)
+            assert "danger: Parked jobs are overdue by up to 2 min, and no dispatcher" in dangers()
+            redis.client.config_set("appendonly", "no", "maxmemory-policy", "allkeys-lru")
+            call_command("migrate", "django_retrykit", "zero", verbosity=0)
+            for words in ("no append-only persistence", "allkeys-lru", "Migrations are missing"):
+                assert words in dangers()
+        with make_site(redis.url):
+            assert "warning: The visibility timeout is 1 h" in dangers()
+            redis.stop()
+            assert "danger: Cannot check the broker" in dangers()
+
+
+def test_the_doctor_on_rabbitmq_and_on_bad_settings(make_site):
+    with make_site("rabbitmq"):
+        assert "danger: Publisher confirms are off" in dangers()
+    with make_site("rabbitmq", conf={"broker_transport_options": {"confirm_publish": True}}):
+        assert "danger" not in dangers()
+    with make_site("memory://", retrykit={"POLICIES": {"x": {"max_retries": 1}}}):
+        assert "danger: Policy 'x': max_retries" in dangers()
