@@ -1,6 +1,7 @@
 """Retry policies, a failure store and requeueing for Celery."""
 
 from celery_retrykit.inline import Retrier, retry
+from celery_retrykit.jobs.breakers import breakers, force_breaker
 from celery_retrykit.jobs.requeue import RequeueError
 from celery_retrykit.jobs.waiting import waiting_jobs
 from celery_retrykit.policy.backoff import Exponential, Fixed, Linear, Random, Steps
@@ -8,7 +9,7 @@ from celery_retrykit.policy.context import RetryContext, current_context
 from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.policy.http import register_http_error
 from celery_retrykit.policy.listeners import RetryListener
-from celery_retrykit.policy.outcomes import Discard, GiveUp, RetriesExhausted, RetryLater, Snooze
+from celery_retrykit.policy.outcomes import BreakerOpen, Discard, GiveUp, RetriesExhausted, RetryLater, Snooze
 from celery_retrykit.policy.retry_policy import RetryPolicy
 from celery_retrykit.policy.rules import Rule
 from celery_retrykit.settings import get_policy
@@ -16,6 +17,7 @@ from celery_retrykit.task.base import RetryTask
 from celery_retrykit.task.durable import durable
 
 __all__ = [
+    "BreakerOpen",
     "Discard",
     "Exponential",
     "Fixed",
@@ -34,8 +36,10 @@ __all__ = [
     "Rule",
     "Snooze",
     "Steps",
+    "breakers",
     "current_context",
     "durable",
+    "force_breaker",
     "get_policy",
     "register_http_error",
     "retry",

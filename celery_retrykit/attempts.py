@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from celery_retrykit.capture import capture, message_of, type_of
+from celery_retrykit.guards.gate import Gate
 from celery_retrykit.log import error_line, logger
 from celery_retrykit.policy.context import Attempt, RetryContext, active_context
 from celery_retrykit.policy.decision import Again, Decision, Failure, Reason, Stop, decide
@@ -44,6 +45,8 @@ class _Mask:
 class Attempts:
     """Takes one job's context through its attempts."""
 
+    gate: Gate | None = None
+
     def __init__(
         self,
         context: RetryContext,
@@ -56,6 +59,11 @@ class Attempts:
         self.listeners = settings.listeners + context.policy.listeners
         self.on_error = on_error
         context.mask = _Mask(settings.REDACT + context.policy.redact, arguments, active_context.get())
+
+    def guard_by(self, gate: Gate) -> None:
+        self.gate = gate
+        if (own := gate.post("budget")) and all(own.id != outer.id for outer in self.context.budgets):
+            self.context.budgets = (own, *self.context.budgets)
 
     def start(self) -> None:
         for listener in self.listeners:
@@ -72,17 +80,23 @@ class Attempts:
             # The body may well have done its work, so it is not run again; nor is the result trusted.
             return Failure(fault, final=Reason.NOT_RETRYABLE)
 
-    def decide(self, failure: Failure, now: float) -> Decision:
-        """Tell the handlers of a failure, and decide what follows."""
+    def decide(
+        self, failure: Failure, now: float, veto: Callable[[Again], Stop | None] | None = None
+    ) -> Decision:
+        """Tell the handlers of a failure, and decide what follows. `veto` may still stop a retry."""
         context, error = self.context, failure.error
         if not isinstance(error, Snooze):
             context.last_error = error
-        ran = failure.final is not Reason.EXPIRED
+        ran = failure.ran
         if ran and not isinstance(error, Snooze):
             if self.on_error:
                 self._guarded("on_error", self.on_error, error)
             self._notify("on_error")
         decision = decide(context, failure, now=now, rng=_rng, on_fault=self._log_fault)
+        if self.gate:
+            self.gate.leave(failed=_counts_against_the_dependency(failure, decision))
+        if veto and isinstance(decision, Again) and decision.spends_attempt:
+            decision = veto(decision) or decision
         context.asked = None
         context.crashes += failure.crashed
         context.next_wait = decision.wait if isinstance(decision, Again) else None
@@ -165,3 +179,9 @@ class Attempts:
     def _job(self) -> str:
         context = self.context
         return one_line(context.task_name + (f"[{context.task_id}]" if context.task_id else ""), 600)
+
+
+def _counts_against_the_dependency(failure: Failure, decision: Decision) -> bool | None:
+    """True for an error that the policy retries, or would with attempts to spare. Others count as nothing."""
+    refused = isinstance(decision, Stop) and decision.reason in (Reason.NOT_RETRYABLE, Reason.GAVE_UP)
+    return None if refused or not failure.ran or isinstance(failure.error, Snooze) else True

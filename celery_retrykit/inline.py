@@ -5,20 +5,23 @@ import functools
 import inspect
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from types import CoroutineType
 from typing import Any, ParamSpec, TypeVar, cast, overload
 
 from celery.exceptions import SoftTimeLimitExceeded, TaskPredicate
 
 from celery_retrykit.attempts import Attempts
+from celery_retrykit.guards.gate import Gate, posts_for
+from celery_retrykit.jobs.kit import get_kit
 from celery_retrykit.policy.backoff import Fixed
 from celery_retrykit.policy.context import RetryContext, active_context
-from celery_retrykit.policy.decision import Again, Failure
+from celery_retrykit.policy.decision import Again, Failure, Reason, Stop
 from celery_retrykit.policy.errors import PolicyError
-from celery_retrykit.policy.outcomes import BadResult
+from celery_retrykit.policy.outcomes import BadResult, BreakerOpen
 from celery_retrykit.policy.references import load
 from celery_retrykit.policy.registry import PolicyLike
 from celery_retrykit.policy.retry_policy import WORKER_ONLY, RetryPolicy
-from celery_retrykit.redaction import by_name, positional_names
+from celery_retrykit.redaction import Redactor, by_name, positional_names
 from celery_retrykit.settings import Settings, get_settings
 
 P = ParamSpec("P")
@@ -58,41 +61,40 @@ class Retrier:
     def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         call = _Call(self, function, args, kwargs)
         try:
-            while True:
+            while call.may_run():
                 try:
                     result = function(*args, **kwargs)
                 except _FOR_THE_TASK:
                     raise
                 except Exception as error:
-                    failure: Failure | None = Failure(error)
+                    wait = call.failed(Failure(error))
                 else:
-                    failure = call.judge_plain(result)
-                if failure is None:
-                    return call.succeed(result)
-                if (wait := call.wait_after(failure)) is None:
-                    return cast(T, call.end(failure))
+                    if (failure := call.judge_plain(result)) is None:
+                        return call.succeed(result)
+                    wait = call.failed(failure)
                 time.sleep(wait)
+            answer: T = call.end()
+            return answer
         finally:
             call.close()
 
     async def acall(self, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
         call = _Call(self, function, args, kwargs)
         try:
-            while True:
+            while call.may_run():
                 try:
                     result = await function(*args, **kwargs)
                 except _FOR_THE_TASK:
                     raise
                 except Exception as error:
-                    failure: Failure | None = Failure(error)
+                    wait = call.failed(Failure(error))
                 else:
-                    failure = call.attempts.judge(result)
-                if failure is None:
-                    return call.succeed(result)
-                if (wait := call.wait_after(failure)) is None:
-                    answer = call.end(failure)
-                    return cast(T, await answer if inspect.isawaitable(answer) else answer)
+                    if (failure := call.attempts.judge(result)) is None:
+                        return call.succeed(result)
+                    wait = call.failed(failure)
                 await asyncio.sleep(wait)
+            answer = call.end()
+            return cast(T, await answer if inspect.isawaitable(answer) else answer)
         finally:
             call.close()
 
@@ -106,12 +108,16 @@ class Retrier:
 
 def _refuse_worker_fields(fields: Mapping[str, object]) -> None:
     for key in WORKER_ONLY:
-        if key in fields:
+        if fields.get(key) not in (None, False):
             raise PolicyError("needs a worker, so it cannot work inline. Remove it, or use @durable.", key)
 
 
 class _Call:
     """One call of a Retrier, whose context is the current one until `close`."""
+
+    #: The seconds of waiting that `testing.no_waits` has skipped.
+    skipped = 0.0
+    ending: tuple[Stop, Failure] | None = None
 
     def __init__(
         self, retrier: Retrier, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -120,57 +126,103 @@ class _Call:
         policy = retrier._policy_under(settings)
         self.recover, on_error = load(retrier._recover), load(retrier._on_error)
         self.args, self.kwargs = args, kwargs
-        self.skipped = 0.0
-        self.context = RetryContext(
-            policy, getattr(function, "__qualname__", type(function).__name__), time.time()
-        )
+        self.context = context = RetryContext(policy, _name_of(function), time.time())
+        if outer := active_context.get():
+            context.budgets = outer.budgets
         self.attempts = Attempts(
-            self.context,
+            context,
             settings,
-            lambda: by_name(positional_names(inspect.signature(function)), args, kwargs),
+            lambda: by_name(positional_names(_signature_of(function)), args, kwargs),
             on_error and (lambda error: on_error(error, *args, **kwargs)),
         )
-        self.token = active_context.set(self.context)
+        if policy.breaker or policy.budget:
+            kit, signature = get_kit(), _signature_of(function)
+            policy.check_keys(signature)
+            redactor = Redactor(settings.REDACT + policy.redact)
+            posts = posts_for(context, kit.guards or kit.local_guards, signature, args, kwargs, redactor)
+            self.attempts.guard_by(Gate(posts, self.attempts.listeners))
+        self.token = active_context.set(context)
         self.attempts.start()
 
+    def may_run(self) -> bool:
+        gate = self.attempts.gate
+        if gate and not self.ending and gate.enter(first=self.context.last_error is None):
+            self._stop_at_the_breaker(gate)
+        return self.ending is None
+
     def judge_plain(self, result: object) -> Failure | None:
-        if inspect.iscoroutine(result):
+        if isinstance(result, CoroutineType):
             result.close()
             raise TypeError(f"{self.context.task_name} is async: use `await retrier.acall(...)`.")
         return self.attempts.judge(result)
 
     def succeed(self, result: T) -> T:
+        if self.attempts.gate:
+            self.attempts.gate.leave(failed=False)
         self.attempts.succeed()
         return result
 
-    def wait_after(self, failure: Failure) -> float | None:
-        """The seconds to sleep before the next attempt, or None if there is none."""
-        self.decision = self.attempts.decide(failure, time.time() + self.skipped)
-        if not isinstance(again := self.decision, Again):
-            return None
-        self.attempts.retry(again, failure.error)
-        if not again.spends_attempt:
-            self.context.held += again.wait
+    def failed(self, failure: Failure) -> float:
+        """Decide what follows, and return the seconds to sleep before it."""
+        decision = self.attempts.decide(failure, time.time() + self.skipped, self._veto)
+        if isinstance(decision, Stop):
+            self.ending = self.ending or (decision, failure)
+            return 0.0
+        self.attempts.retry(decision, failure.error)
+        if not decision.spends_attempt:
+            self.context.held += decision.wait
         if not skipped_waits:
-            return again.wait
-        skipped_waits[-1].append(again.wait)
-        self.skipped += again.wait
+            return decision.wait
+        skipped_waits[-1].append(decision.wait)
+        self.skipped += decision.wait
         return 0.0
 
-    def end(self, failure: Failure) -> Any:
-        assert not isinstance(self.decision, Again)
+    def end(self) -> Any:
+        assert self.ending
+        stop, failure = self.ending
         if self.attempts.accepts(failure):
             return self.succeed(cast(BadResult, failure.error).result)
-        error = self.attempts.give_up(self.decision, failure.error)
-        if self.recover is None or self.decision.discard:
+        error = self.attempts.give_up(stop, failure.error)
+        if self.recover is None or stop.discard:
             raise error
         return self.recover(error, *self.args, **self.kwargs)
 
     def close(self) -> None:
         try:
+            if self.attempts.gate:
+                self.attempts.gate.leave()
             self.attempts.close()
         finally:
             active_context.reset(self.token)
+
+    def _veto(self, again: Again) -> Stop | None:
+        """No sleep before a retry that the breaker would refuse, or that a budget does not cover."""
+        if (gate := self.attempts.gate) and gate.shut_for > again.wait:
+            return self._stop_at_the_breaker(gate)
+        answers = (budget.ask("admit") for budget in self.context.budgets)
+        return (
+            Stop(Reason.EXHAUSTED) if any(answer and answer.word == "refused" for answer in answers) else None
+        )
+
+    def _stop_at_the_breaker(self, gate: Gate) -> Stop:
+        error = BreakerOpen(f"{gate.post('breaker')} is open")
+        error.__cause__ = self.context.last_error
+        self.ending = Stop(Reason.GAVE_UP), Failure(error, ran=False)
+        return self.ending[0]
+
+
+def _name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return f"{getattr(named, '__module__', None) or 'builtins'}.{named.__qualname__}"
+
+
+def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # many built-in functions have none
+        return inspect.signature(lambda *args, **kwargs: None)
 
 
 @overload

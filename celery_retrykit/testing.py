@@ -49,10 +49,9 @@ def run_task(task: Any, /, *args: Any, **kwargs: Any) -> TaskRun:
         if len(waits) >= _MOST_RUNS:
             raise RuntimeError(f"{task.name} is still retrying after {_MOST_RUNS:,} runs.")
     context, row = run.context, kit.failures.get(run.header.job)
+    outcome = "recovered" if context.reason else "succeeded"
     if result.failed():
         outcome = "failed" if row else "discarded"
-    else:
-        outcome = "recovered" if context.reason else "succeeded"
     return TaskRun(
         outcome=outcome,
         attempts=context.attempt,

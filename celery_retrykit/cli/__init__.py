@@ -8,7 +8,7 @@ from typing import Any
 import click
 from celery import current_app
 
-from celery_retrykit.cli import deployment, failed, waiting
+from celery_retrykit.cli import breakers, deployment, failed, waiting
 from celery_retrykit.log import error_line
 from celery_retrykit.policy.errors import PolicyError
 
@@ -33,5 +33,5 @@ def retrykit(ctx: click.Context) -> None:
     app.loader.import_default_modules()
 
 
-for _command in (*failed.COMMANDS, *waiting.COMMANDS, *deployment.COMMANDS):
+for _command in (*failed.COMMANDS, *waiting.COMMANDS, *breakers.COMMANDS, *deployment.COMMANDS):
     retrykit.add_command(_command)

@@ -1,6 +1,5 @@
 """The commands on failed jobs."""
 
-import getpass
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +11,16 @@ import click
 from celery import Celery
 from tqdm import tqdm
 
-from celery_retrykit.cli.output import dry_run_option, from_now, jobs, json_option, say, say_json, say_table
+from celery_retrykit.cli.output import (
+    dry_run_option,
+    from_now,
+    jobs,
+    json_option,
+    say,
+    say_json,
+    say_table,
+    user,
+)
 from celery_retrykit.jobs.arguments import Arguments
 from celery_retrykit.jobs.envelope import Envelope, UnreadableMessage
 from celery_retrykit.jobs.kit import Kit, get_kit
@@ -155,7 +163,7 @@ def _act(kit: Kit, verb: str, allowed: tuple[str, ...], options: dict[str, Any])
     dry_run, as_json = options.pop("dry_run"), options.pop("as_json")
     chosen, unknown = _chosen(kit, options.pop("everything"), options)
     allowed = allowed if options["ids"] or options["statuses"] else (Status.FAILED,)
-    requeuer = Requeuer(kit, by=f"{_user()} (terminal)")
+    requeuer = Requeuer(kit, by=user())
     act = requeuer.requeue if verb == "requeued" else requeuer.discard
     done = 0
     for job_id, generation, status in tqdm(chosen, unit="job", delay=1, leave=False, disable=None):
@@ -176,13 +184,6 @@ def _act(kit: Kit, verb: str, allowed: tuple[str, ...], options: dict[str, Any])
     )
     if problems:
         raise click.ClickException(" ".join(problems))
-
-
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return "unknown"
 
 
 _all_option = click.option("--all", "everything", is_flag=True, help="Every failed job.")

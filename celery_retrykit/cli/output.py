@@ -1,5 +1,6 @@
 """Printing. Every text passes through here, so no control character reaches the terminal."""
 
+import getpass
 import json
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
@@ -37,3 +38,11 @@ def from_now(moment: datetime) -> str:
 
 def jobs(count: int) -> str:
     return f"{count:,} job{'s' * (count != 1)}"
+
+
+def user() -> str:
+    """Who is at the terminal, for a row's history."""
+    try:
+        return f"{getpass.getuser()} (terminal)"
+    except (KeyError, OSError):  # a container's user may have no name
+        return "someone at a terminal"

@@ -1,7 +1,7 @@
 """Moving due jobs from the stores to the broker. Any number of dispatchers may run, and any may be killed."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from celery_retrykit.capture import capture, digest
@@ -18,6 +18,7 @@ from celery_retrykit.stores.parking import Parked, ParkingStore
 BATCH = 100
 #: A killed dispatcher's batch is sent by another after this long.
 LEASE = 10.0
+_HURRIED = 10
 _POLL = 0.25
 _SLOW_POLL = 0.5
 _AFTER_ERROR = 1.0
@@ -36,6 +37,8 @@ def duties(kit: Kit) -> dict[str, Duty]:
     for index, store in enumerate(kit.parking):
         poll = _POLL if store is kit.redis_parking else _SLOW_POLL
         work[f"parked-{index}"] = partial(dispatch_due, kit, store, poll)
+    if guards := kit.redis_guards:
+        work["guards"] = lambda: 0 if guards.tick() else _POLL
     if kit.failures:
         work["upkeep"] = _Upkeep(kit)
     return work
@@ -47,11 +50,29 @@ def is_alive(kit: Kit) -> bool:
 
 
 def dispatch_due(kit: Kit, store: ParkingStore, poll: float = _POLL) -> float:
+    jobs = store.lease(BATCH, LEASE)
+    try:
+        return 0 if (jobs and not _send_leased(kit, store, jobs)) or len(jobs) == BATCH else poll
+    except BrokerUnavailable as error:
+        warn_rarely("The broker is down; parked jobs wait for it", error)
+        return _AFTER_ERROR
+
+
+def hurry(kit: Kit, keys: Sequence[str]) -> None:
+    """Send the first few of the jobs that a guard has just woken, rather than wait for a dispatcher."""
+    try:
+        if (store := kit.redis_parking) and (
+            jobs := [j for key in keys[:_HURRIED] if (j := store.claim(key, LEASE))]
+        ):
+            _send_leased(kit, store, jobs)
+    except Exception as error:
+        warn_rarely("Cannot send a woken job now; a dispatcher will", error)
+
+
+def _send_leased(kit: Kit, store: ParkingStore, jobs: list[Parked]) -> bool:
+    """Send jobs, and give back those that there was no time for. True if there were none."""
     deadline = time.monotonic() + LEASE / 2
-    pending = store.lease(BATCH, LEASE)
-    if not pending:
-        return poll
-    full = len(pending) == BATCH
+    pending = list(jobs)
     revoked = _revoked_among(kit, pending)
     sent: list[Parked] = []
     try:
@@ -59,14 +80,11 @@ def dispatch_due(kit: Kit, store: ParkingStore, poll: float = _POLL) -> float:
             if _dispatch(kit, store, pending[0], pending[0].task_id in revoked):
                 sent.append(pending[0])
             del pending[0]
-    except BrokerUnavailable as error:
-        warn_rarely("The broker is down; parked jobs wait for it", error)
-        return _AFTER_ERROR
     finally:
         store.remove(sent)
         if pending:
             store.release(pending, 0)
-    return 0 if full or pending else poll
+    return not pending
 
 
 def _revoked_among(kit: Kit, jobs: list[Parked]) -> set[str]:

@@ -46,8 +46,7 @@ class Report(_Part):
     """How a job ended, as Celery is to report it: an error, or a serialised result."""
 
     error: ErrorText | None = None
-    #: Content type, encoding and base64 data.
-    result: tuple[str, str, str] | None = None
+    result: str | None = None
 
 
 class Verdict(_Part):
@@ -73,6 +72,8 @@ class Header(_Part):
     crashes: int = 0
     held: float = 0.0
     held_since: float | None = None
+    #: The job's place in the queues of guards, until it has run.
+    ticket: float | None = None
     previous_wait: float = 0.0
     rule_counts: tuple[int, ...] = ()
     history: tuple[Attempt, ...] = ()

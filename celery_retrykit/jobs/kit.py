@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from celery import Celery, current_app
 
+from celery_retrykit.guards.backends import Guard, RedisGuards, local_guards
 from celery_retrykit.jobs.publisher import Publisher
 from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.settings import Settings, get_settings
@@ -91,6 +92,19 @@ class Kit:
         if self.database and (self.settings.PARKING == "database" or not self.redis):
             return self.database.marks
         return RedisMarks(self.redis, self.prefix) if self.redis else None
+
+    @cached_property
+    def redis_guards(self) -> RedisGuards | None:
+        return RedisGuards(self.redis_parking, self.prefix) if self.redis_parking else None
+
+    @property
+    def guards(self) -> dict[str, Guard]:
+        """Those that all processes share; none without Redis."""
+        return self.redis_guards.by_kind if self.redis_guards else {}
+
+    @cached_property
+    def local_guards(self) -> dict[str, Guard]:
+        return local_guards()
 
     def need_failures(self) -> FailureStore:
         if self.failures is None:

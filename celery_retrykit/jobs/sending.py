@@ -7,6 +7,7 @@ from functools import partial
 
 from celery_retrykit.jobs import revocations
 from celery_retrykit.jobs.envelope import Envelope
+from celery_retrykit.jobs.header import Header
 from celery_retrykit.jobs.kit import Kit
 from celery_retrykit.log import warn_rarely
 from celery_retrykit.stores.parking import Parked, ParkingStore
@@ -29,14 +30,18 @@ class Outgoing:
         return max(0.0, self.due - time.time())
 
     def parked(self) -> Parked:
-        envelope, header = self.envelope, self.envelope.header()
+        envelope = self.envelope
         return Parked(
-            key=f"{header.task}.{header.job}.{header.generation}",
+            key=parking_key(envelope.header()),
             task_id=one_line(envelope.task_id, 255),
             task_name=one_line(envelope.task_name, 255),
             why=self.why,
             message=envelope.to_bytes(),
         )
+
+
+def parking_key(header: Header) -> str:
+    return f"{header.task}.{header.job}.{header.generation}"
 
 
 def must_park(kit: Kit, wait: float) -> bool:

@@ -20,7 +20,7 @@ class WaitingJob:
     task_id: str
     task_name: str
     due_at: datetime
-    #: "retry", "snooze" or "outage".
+    #: "retry", "snooze", "outage", or the guard that holds it; then `due_at` is when it would give up.
     why: str
     key: str = field(repr=False)
     _kit: Kit = field(repr=False, compare=False)

@@ -43,6 +43,8 @@ class RetryContext:
     previous_wait = 0.0
     rule_counts: tuple[int, ...] = ()
     expires: float | None = None
+    #: The budgets that a retry inside this job draws on.
+    budgets: tuple[Any, ...] = ()
     asked: RetryLater | None = None
 
     #: Masks the job's secrets in a text.

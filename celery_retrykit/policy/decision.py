@@ -35,6 +35,8 @@ class Failure:
     crashed: bool = False
     #: No further attempt can run, for this reason.
     final: Reason | None = None
+    #: False if the body was never called, so that no attempt was made.
+    ran: bool = True
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 from celery_retrykit.policy.backoff import Computed
 from celery_retrykit.policy.durations import in_words
+from celery_retrykit.policy.guards import GUARDS
 from celery_retrykit.policy.retry_policy import RetryPolicy
 
 _MOST_WAITS = 10_000
@@ -18,6 +19,8 @@ def describe(policy: RetryPolicy) -> str:
         parts.append(f"HTTP {'/'.join(map(str, policy.retry_on_status))} only")
     if policy.rules:
         parts.append(f"{len(policy.rules)} rule{'s' * (len(policy.rules) > 1)}")
+    if guards := [kind for kind in GUARDS if getattr(policy, kind)]:
+        parts.append(f"guarded by {'/'.join(guards)}")
     parts.append("then a row" if policy.on_give_up == "store" else "then discarded")
     return ", ".join(parts)
 

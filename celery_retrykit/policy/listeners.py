@@ -2,12 +2,20 @@
 
 import inspect
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from celery_retrykit.policy.context import RetryContext
 from celery_retrykit.policy.errors import PolicyError, brief
 from celery_retrykit.policy.model import Listed
 from celery_retrykit.policy.references import load
+
+
+class BreakerChange(NamedTuple):
+    name: str
+    key: str | None
+    #: "closed", "open" or "half_open".
+    old: str
+    new: str
 
 
 class RetryListener:
@@ -30,6 +38,9 @@ class RetryListener:
 
     def on_close(self, context: RetryContext) -> None:
         """The job is over, either way."""
+
+    def on_breaker_change(self, change: BreakerChange) -> None:
+        """A breaker changed its state. Only the process that changed it hears of it."""
 
 
 Listeners = Annotated[tuple[Any, ...], Listed]

@@ -58,6 +58,14 @@ class RetriesExhausted(Exception):
         self.result = result
 
 
+class BreakerOpen(Exception):
+    """An inline call was not made, because its breaker is open."""
+
+
+class HeldTooLong(Exception):
+    """A guard held the job for as long as its policy allows."""
+
+
 class JobExpired(Exception):
     """The job reached a worker after its `expires`."""
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from celery_retrykit.policy.backoff import Backoff, kind_of
 from celery_retrykit.policy.errors import PolicyError, blame, brief, suggest
-from celery_retrykit.policy.model import keywords
+from celery_retrykit.policy.model import Model, keywords
 from celery_retrykit.policy.retry_policy import WORKER_ONLY, RetryPolicy
 
 #: A policy's name, its fields, or the policy itself.
@@ -68,6 +68,16 @@ class Registry:
         with blame(f"Policy {policy!r}" if isinstance(policy, str) else ""):
             return RetryPolicy(**fields).loaded()
 
+    def _default_line(self) -> list[object]:
+        """The default and the policies that it extends, which cannot extend it in turn."""
+        line: list[object] = []
+        name: object = DEFAULT
+        while isinstance(name, str) and name not in line:
+            line.append(name)
+            policy = self.policies.get(name)
+            name = policy.get("extends") if isinstance(policy, Mapping) else policy
+        return line
+
     def _fields(self, policy: object, trail: tuple[str, ...], inline: bool) -> dict[str, Any]:
         """A policy's fields, merged over those of the policies that it extends."""
         if isinstance(policy, RetryPolicy):
@@ -82,8 +92,8 @@ class Registry:
                 return self._fields(self.policies[name], (*trail, name), inline)
         own = keywords(policy)
         implied = "extends" not in own
-        parent = own.pop("extends", None if trail[-1:] == (DEFAULT,) else DEFAULT)
-        if parent is None or (implied and DEFAULT in trail):
+        parent = own.pop("extends", DEFAULT)
+        if parent is None or (implied and trail and trail[-1] in self._default_line()):
             return own
         with blame(key="extends"):
             inherited = self._fields(parent, trail, inline)
@@ -95,6 +105,10 @@ class Registry:
 def _merged(key: str, inherited: object, own: object) -> object:
     if isinstance(inherited, Backoff):
         inherited = {"type": inherited.kind, **inherited.written()}
+    elif isinstance(inherited, Model):
+        inherited = inherited.written()
+    if isinstance(inherited, Mapping) and own is True:
+        return inherited
     if not (isinstance(inherited, Mapping) and isinstance(own, Mapping)):
         return own
     if key == "backoff" and "type" in own and kind_of(own) != kind_of(inherited):

@@ -1,5 +1,6 @@
 """The policy: everything that a team can say about retrying."""
 
+from inspect import Signature
 from itertools import count, islice
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -9,6 +10,14 @@ from celery_retrykit.policy.backoff import AnyBackoff, Exponential
 from celery_retrykit.policy.context import RetryContext
 from celery_retrykit.policy.durations import Duration
 from celery_retrykit.policy.errors import PolicyError, blame, brief
+from celery_retrykit.policy.guards import (
+    GUARDS,
+    BreakerSpec,
+    BudgetSpec,
+    ConcurrencySpec,
+    IdempotencySpec,
+    Switch,
+)
 from celery_retrykit.policy.http import Statuses
 from celery_retrykit.policy.listeners import Listeners, load_listeners
 from celery_retrykit.policy.model import Count, Listed, Model, Name, Names, one_of
@@ -16,7 +25,7 @@ from celery_retrykit.policy.references import Exceptions, Function, load_excepti
 from celery_retrykit.policy.rules import Rule
 
 #: The fields that mean nothing without a worker.
-WORKER_ONLY = ("on_give_up", "retry_queue", "max_crashes", "hold_chord")
+WORKER_ONLY = ("on_give_up", "retry_queue", "max_crashes", "hold_chord", "concurrency", "idempotency")
 
 _CELERY_NAMES = {
     "autoretry_for": "retry_on",
@@ -50,6 +59,10 @@ class RetryPolicy(Model):
     max_crashes: Count = 3
     max_hold: Duration = 3 * 86400.0
     hold_chord: bool = False
+    breaker: Annotated[BreakerSpec | None, Switch] = None
+    budget: Annotated[BudgetSpec | None, Switch] = None
+    concurrency: Annotated[ConcurrencySpec | None, Switch] = None
+    idempotency: Annotated[IdempotencySpec | None, Switch] = None
     listeners: Listeners = ()
     redact: Names = ()
 
@@ -77,6 +90,17 @@ class RetryPolicy(Model):
             raise PolicyError("needs a row to requeue, so on_give_up must be 'store'.", "hold_chord")
         return self
 
+    @property
+    def has_guards(self) -> bool:
+        return bool(self.breaker or self.budget or self.concurrency or self.idempotency)
+
+    def check_keys(self, signature: Signature) -> None:
+        """Refuse a guard's `key` that names none of these arguments."""
+        for kind in GUARDS:
+            if spec := getattr(self, kind):
+                with blame(key=kind):
+                    spec.check_key(signature)
+
     def loaded(self) -> Self:
         """The same policy with every dotted path imported and checked."""
         fields = self.written()
@@ -86,8 +110,8 @@ class RetryPolicy(Model):
                     fields[key] = tuple(map(load_exception, value))
                 elif key in ("retry_if", "retry_on_result"):
                     fields[key] = value and load_function(value)
-                elif key == "backoff":
-                    fields[key] = value.loaded()
+                elif key == "backoff" or key in GUARDS:
+                    fields[key] = value and value.loaded()
                 elif key == "rules":
                     fields[key] = tuple(rule.loaded() for rule in value)
                 elif key == "listeners":

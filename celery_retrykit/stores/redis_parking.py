@@ -9,19 +9,28 @@ from celery_retrykit.stores.parking import PARKED_FORMAT, Parked
 from celery_retrykit.stores.redis_client import LUA_NOW, Client
 
 #: The keys of the store, after its prefix:
-#: sorted sets by due time, by the end of a lease and by name; then hashes of labels and of messages.
-PARKING_KEYS = ("parked:due", "parked:leased", "parked:keys", "parked:labels", "parked:messages")
+#: sorted sets by due time, by the end of a lease and by name; hashes of labels and of messages;
+#: and a sorted set of the jobs that guards hold.
+PARKING_KEYS = (
+    "parked:due",
+    "parked:leased",
+    "parked:keys",
+    "parked:labels",
+    "parked:messages",
+    "parked:held",
+)
 
 # A label is the job's token (32 characters), then JSON.
 LUA_PARKING = (
     LUA_NOW
     + """
-local due, leased, names, labels, messages = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5]
+local due, leased, names, labels, messages, held = unpack(KEYS, 1, 6)
 local function park(key, label, message, wait)
   redis.call('HSET', messages, key, message)
   redis.call('HSET', labels, key, label)
   redis.call('ZADD', names, 0, key)
   redis.call('ZREM', leased, key)
+  redis.call('ZREM', held, key)
   redis.call('ZADD', due, num(now + wait), key)
 end
 local function take(key, score, seconds)
@@ -71,7 +80,7 @@ _REMOVE = (
     + """
 for i = 1, #ARGV, 2 do
   if current(ARGV[i], ARGV[i + 1]) then
-    for _, set in ipairs({due, leased, names}) do redis.call('ZREM', set, ARGV[i]) end
+    for _, set in ipairs({due, leased, names, held}) do redis.call('ZREM', set, ARGV[i]) end
     redis.call('HDEL', labels, ARGV[i])
     redis.call('HDEL', messages, ARGV[i])
   end
@@ -81,10 +90,9 @@ end
 _PAGE = 500
 
 
-def label_of(job: Parked) -> str:
-    return job.token + json.dumps(
-        {"v": PARKED_FORMAT, "id": job.task_id, "task": job.task_name, "why": job.why}
-    )
+def label_of(job: Parked, guard: str | None = None) -> str:
+    fields = {"v": PARKED_FORMAT, "id": job.task_id, "task": job.task_name, "why": job.why}
+    return job.token + json.dumps(fields | {"guard": guard} if guard else fields)
 
 
 def _job(key: bytes, due: bytes | float, label: bytes, message: bytes = b"") -> Parked:
@@ -113,7 +121,7 @@ class RedisParking:
     def __init__(self, client: Client, prefix: str) -> None:
         self.client = client
         self.redis_keys = [f"{prefix}:{name}" for name in PARKING_KEYS]
-        self._due, _, self._names, self._labels, _ = self.redis_keys
+        self._due, _, self._names, self._labels, _, self._held = self.redis_keys
         self._scripts = {
             text: client.register_script(text) for text in (_PARK, _LEASE, _CLAIM, _RELEASE, _REMOVE)
         }
@@ -149,6 +157,9 @@ class RedisParking:
 
     def count(self) -> int:
         return int(self.client.zcard(self._names))
+
+    def count_held(self) -> int:
+        return int(self.client.zcard(self._held))
 
     def _run(self, script: str, *args: object) -> Any:
         return self._scripts[script](self.redis_keys, args)

@@ -39,6 +39,8 @@ class RetryTask(Task):  # type: ignore[misc]
     """
 
     policy: PolicyLike | None
+    #: Lets the layers below this one tell a RetryTask from other tasks.
+    retries_by_policy = True
 
     # A failure is acknowledged because, by then, its row or its next message is written.
     acks_late = acks_on_failure_or_timeout = True

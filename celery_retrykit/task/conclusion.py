@@ -1,19 +1,18 @@
 """The end of a job: its row is written and Celery reports its result, now or after an outage."""
 
-import base64
 import time
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 from celery import Task
-from kombu import serialization
 
 from celery_retrykit.capture import ErrorText, capture, rebuild
 from celery_retrykit.jobs import rows
-from celery_retrykit.jobs.envelope import Envelope, encode
+from celery_retrykit.jobs.envelope import Envelope
 from celery_retrykit.jobs.header import Ending, Header, Report, Verdict
 from celery_retrykit.jobs.kit import Kit
+from celery_retrykit.jobs.results import dump_result, load_result
 from celery_retrykit.jobs.sending import Outgoing
 from celery_retrykit.log import error_line, logger, warn_rarely
 from celery_retrykit.policy.context import RetryContext
@@ -23,7 +22,7 @@ from celery_retrykit.task import workflow
 from celery_retrykit.text import clean
 
 # What a verdict may carry, so that the header stays inside one AMQP frame.
-_RESULT_LIMIT = 12 * 1024
+_RESULT_LIMIT = 16 * 1024
 _MESSAGE_LIMIT = 1024
 _TRACEBACK_LIMIT = 6 * 1024
 _LINKED_LIMIT = 100
@@ -59,12 +58,7 @@ class Conclusion:
         if error := self.verdict.report.error:
             raise self.fails(rebuild(error.type, error.message))
         assert self.verdict.report.result
-        content_type, encoding, data = self.verdict.report.result
-        accept = serialization.prepare_accept_content(self.kit.app.conf.accept_content)
-        accept |= serialization.prepare_accept_content([self.kit.app.conf.result_serializer])
-        return self.returns(
-            serialization.loads(base64.b64decode(data), content_type, encoding, accept=accept)
-        )
+        return self.returns(load_result(self.kit.app, self.verdict.report.result))
 
     def returns(self, result: Any) -> Any:
         self.result = result
@@ -139,12 +133,8 @@ class Conclusion:
     def _report(self) -> Report | None:
         if self.error is not None:
             return Report(error=shortened(capture(self.error), traceback_limit=100))
-        if self.result is not _NOTHING:
-            with suppress(Exception):
-                content_type, encoding, data = encode(self.result, self.kit.app.conf.result_serializer)
-                if len(data) <= _RESULT_LIMIT:
-                    return Report(result=(content_type, encoding, base64.b64encode(data).decode()))
-        return None
+        result = None if self.result is _NOTHING else dump_result(self.kit.app, self.result)
+        return Report(result=result) if result and len(result) <= _RESULT_LIMIT else None
 
     def _later(self, header: Header, verdict: Verdict | None) -> Outgoing:
         delays = self.verdict.delays if self.verdict else 0

@@ -15,14 +15,16 @@ from celery_retrykit.jobs.envelope import Envelope, compose
 from celery_retrykit.jobs.header import HEADER, first_header
 from celery_retrykit.jobs.kit import Kit, get_kit
 from celery_retrykit.jobs.publisher import announce
+from celery_retrykit.jobs.results import dump_result
 from celery_retrykit.jobs.sending import Outgoing
 from celery_retrykit.policy.errors import blame
 from celery_retrykit.policy.references import load
 from celery_retrykit.policy.registry import PolicyLike
 from celery_retrykit.settings import django_settings
 from celery_retrykit.stores.failures import Status
+from celery_retrykit.task.admission import admit
 from celery_retrykit.task.base import RetryTask
-from celery_retrykit.task.hand_off import hand_off
+from celery_retrykit.task.hand_off import hand_off, in_transaction
 from celery_retrykit.task.run import Run, active_run
 
 P = ParamSpec("P")
@@ -102,7 +104,8 @@ class Durable:
                 return body()
 
         with _CallerRun(kit, self.task, envelope) as run, suppress(Retry):
-            run.attempt(atomically)
+            if admit(run, {} if kit.app.conf.task_always_eager else kit.guards, may_hold=False):
+                run.attempt(atomically)
         if run.outgoing:
             hand_off(kit, self.task, run.outgoing)
 
@@ -141,6 +144,20 @@ class _CallerRun(Run):
         super().__init__(kit, task, envelope)
         self.conclusion.in_worker = False
         self.conclusion.statuses_kept = (Status.RECOVERED,)
+
+    def _leave_guards(self, result: Any) -> None:
+        """The work is done only once the caller commits. After a rollback, the key's lease runs out."""
+        gate = self.attempts.gate
+        if gate and gate.post("idempotency") and in_transaction():
+            from django.db import transaction
+
+            gate.leave(failed=False, keep_key=True)
+            self.attempts.gate = None
+            transaction.on_commit(
+                lambda: gate.leave(result=(dump_result(self.kit.app, result) or "").encode())
+            )
+        else:
+            super()._leave_guards(result)
 
 
 def _refuse_unreachable(target: Any) -> None:

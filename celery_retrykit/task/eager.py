@@ -12,6 +12,7 @@ from kombu.exceptions import EncodeError
 from celery_retrykit.jobs.envelope import Envelope, compose
 from celery_retrykit.jobs.header import HEADER
 from celery_retrykit.jobs.kit import Kit, get_kit
+from celery_retrykit.task.admission import admit
 from celery_retrykit.task.run import Run
 
 #: Celery's own `Task.apply`, bound to the task.
@@ -56,6 +57,8 @@ def runs(
     arguments, skipped = given, 0.0
     while True:
         with LocalRun(kit, task, envelope, skipped, given) as run:
+            # The other guards only make a job wait, and waits are skipped here.
+            admit(run, {"idempotency": kit.local_guards["idempotency"]})
             headers = {**(options.get("headers") or {}), HEADER: run.header.dump()}
             this = {
                 "task_id": task_id,

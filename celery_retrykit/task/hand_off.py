@@ -14,6 +14,14 @@ from celery_retrykit.stores.parking import ParkingStore
 _LEASE = 10.0
 
 
+def in_transaction() -> bool:
+    if django_settings() is None:
+        return False
+    from django.db import connection
+
+    return connection.in_atomic_block
+
+
 def hand_off(kit: Kit, task: Task, outgoing: Outgoing) -> None:
     """Keep the job if the caller's transaction commits. Raises if nothing can."""
     deliver = (
@@ -21,14 +29,12 @@ def hand_off(kit: Kit, task: Task, outgoing: Outgoing) -> None:
         if kit.app.conf.task_always_eager
         else partial(send, kit, outgoing)
     )
-    if django_settings() is None:
+    if not in_transaction():
         deliver()
         return
-    from django.db import DEFAULT_DB_ALIAS, connection, transaction
+    from django.db import DEFAULT_DB_ALIAS, transaction
 
-    if not connection.in_atomic_block:
-        deliver()
-    elif kit.database and kit.database.alias == DEFAULT_DB_ALIAS and not kit.app.conf.task_always_eager:
+    if kit.database and kit.database.alias == DEFAULT_DB_ALIAS and not kit.app.conf.task_always_eager:
         # Parked inside the transaction, the job survives a crash right after the commit.
         parked = outgoing.parked()
         kit.database.parking.park(parked, outgoing.wait)

@@ -19,6 +19,7 @@ from celery_retrykit.jobs.envelope import Envelope, route_to
 from celery_retrykit.jobs.header import Header, dump_state, load_state
 from celery_retrykit.jobs.kit import Kit
 from celery_retrykit.jobs.publisher import announce, eta_in
+from celery_retrykit.jobs.results import dump_result, load_result
 from celery_retrykit.jobs.sending import Outgoing
 from celery_retrykit.log import error_line, logger
 from celery_retrykit.policy.context import RetryContext, active_context
@@ -58,10 +59,13 @@ class Run:
         self.entered = True
         if self.conclusion.is_overdue:
             return self.conclusion.repeat()
+        if self.attempts.gate and (earlier := self.attempts.gate.earlier_result) is not None:
+            return self._succeed(load_result(self.kit.app, earlier.decode()) if earlier else None)
         failure = self.obstacle
         if failure is None:
             result, failure = self._run_body(body)
             if failure is None:
+                self._leave_guards(result)
                 return self._succeed(result)
         return self.settle(failure)
 
@@ -76,7 +80,7 @@ class Run:
         if isinstance(failure.error, BadResult) and self.attempts.accepts(failure):
             return self._succeed(failure.error.result)
         assert isinstance(decision, Stop)
-        return self._give_up(decision, failure.error)
+        return self._give_up(decision, failure)
 
     def finish(self, problem: BaseException | None = None, outage: bool = False) -> Outgoing | None:
         """The message, if any, that must be kept before this one is acknowledged.
@@ -90,6 +94,8 @@ class Run:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self.attempts.gate:  # whatever cut the attempt short, its permits go back
+            self.attempts.gate.leave()
         active_run.reset(self._tokens[0])
         active_context.reset(self._tokens[1])
 
@@ -130,6 +136,11 @@ class Run:
             self.attempts.close()
         raise signal
 
+    def _leave_guards(self, result: Any) -> None:
+        if gate := self.attempts.gate:
+            record = (dump_result(self.kit.app, result) or "") if gate.post("idempotency") else ""
+            gate.leave(failed=False, result=record.encode())
+
     def _succeed(self, result: Any) -> Any:
         self.attempts.succeed()
         self.attempts.close()
@@ -159,8 +170,8 @@ class Run:
     def _announce(self, envelope: Envelope) -> None:
         announce(envelope, trusted=True)
 
-    def _give_up(self, stop: Stop, error: BaseException) -> Any:
-        error = self.attempts.give_up(stop, error)
+    def _give_up(self, stop: Stop, failure: Failure) -> Any:
+        error = self.attempts.give_up(stop, failure.error)
         recover = None if stop.discard else self._handler("recover")
         result, recovered, second_error = None, False, None
         if recover:
@@ -183,7 +194,7 @@ class Run:
                 reason=stop.reason,
                 error=capture(error),
                 recover_error=capture(second_error) if second_error not in (None, error) else None,
-                attempts=self.context.attempt - isinstance(error, JobExpired),
+                attempts=self.context.attempt - (not failure.ran),
                 holds_chord=holds_chord,
             )
         self.attempts.close()
@@ -208,7 +219,7 @@ class Run:
             return Failure(rebuild(crash.type, crash.message), crashed=True)
         if self.context.expires is not None and self.now() > self.context.expires:
             error = JobExpired(f"expired at {self.envelope.headers['expires']}, before it could run")
-            return Failure(error, final=Reason.EXPIRED)
+            return Failure(error, final=Reason.EXPIRED, ran=False)
         return None
 
     def _restore_context(self) -> RetryContext:
@@ -239,6 +250,7 @@ class Run:
             rule_counts=context.rule_counts,
             history=context.history,
             state=state,
+            ticket=None,
             not_before=None,
             verdict=None,
         )

@@ -5,8 +5,10 @@ from functools import partial
 
 from celery import Celery
 
+from celery_retrykit.jobs.arguments import signature_of
 from celery_retrykit.jobs.kit import HOW_TO_STORE, Kit, get_kit
-from celery_retrykit.policy.errors import PolicyError
+from celery_retrykit.policy.errors import PolicyError, blame
+from celery_retrykit.policy.guards import GUARDS
 from celery_retrykit.policy.retry_policy import RetryPolicy
 from celery_retrykit.task.base import RetryTask
 from celery_retrykit.task.options import HANDLERS, handler_of, policy_of, refuse_conflicts
@@ -60,6 +62,13 @@ def _check_task(kit: Kit, task: RetryTask) -> None:
     if policy.on_give_up == "store" and kit.failures is None:
         problem = f"there is nowhere to store its failures. {HOW_TO_STORE} Or set on_give_up to 'discard'."
         raise PolicyError(problem, owner=owner)
+    if guard := next((kind for kind in GUARDS if getattr(policy, kind)), None):
+        if kit.redis is None:
+            raise PolicyError(
+                "guards are shared through Redis. Set REDIS_URL in retrykit's settings.", guard, owner
+            )
+        with blame(owner):
+            policy.check_keys(signature_of(task))
     queues = kit.app.amqp.queues
     if policy.retry_queue and policy.retry_queue not in queues and not queues.create_missing:
         raise PolicyError(

@@ -17,6 +17,8 @@ from celery.exceptions import (
     BackendError,
     Ignore,
     Reject,
+    Terminated,
+    TimeLimitExceeded,
     WorkerLostError,
     WorkerShutdown,
     WorkerTerminate,
@@ -28,8 +30,9 @@ from celery_retrykit.jobs.envelope import Envelope
 from celery_retrykit.jobs.header import HEADER
 from celery_retrykit.jobs.kit import Kit, get_kit
 from celery_retrykit.jobs.sending import Outgoing, send
-from celery_retrykit.log import warn_rarely
+from celery_retrykit.log import error_line, warn_rarely
 from celery_retrykit.policy.decision import Failure, Reason
+from celery_retrykit.task.admission import admit
 from celery_retrykit.task.run import Run
 
 #: The key in a request's properties under which the main process passes the Arrival.
@@ -104,6 +107,8 @@ class GuardedTracer:
         verdict = run.conclusion.verdict
         if verdict and not (verdict.crash or verdict.report):  # only the row is left to write
             return _answer(Ignore()), run.finish()
+        if not admit(run, run.kit.guards):
+            return _answer(Ignore()), run.outgoing
         problem: BaseException | None = None
         try:
             answer = self.trace(*call)
@@ -132,8 +137,9 @@ class GuardedTracer:
 def _failure_outside(run: Run, answer: Any) -> BaseException | None:
     """The error with which Celery failed the job, unless it is the one that the run raised."""
     error: BaseException = answer.info.retval
-    if isinstance(error, MemoryError):  # the main process would raise it again, and exit
-        answer.retval.exception = RuntimeError(f"MemoryError: {message_of(error)}")
+    # The main process would take these for its own: it would exit, or call the errbacks again.
+    if isinstance(error, MemoryError | WorkerLostError | TimeLimitExceeded | Terminated):
+        answer.retval.exception = RuntimeError(error_line(error))
     return None if error is run.conclusion.error else error
 
 

@@ -1,0 +1,66 @@
+"""The retry budget: retries stay within a share of the recent first attempts, plus a floor."""
+
+from celery_retrykit.guards.script import Script
+
+#: The seconds that count as recent.
+WINDOW = 10
+
+
+class Budget(Script):
+    kind = "budget"
+    # The hash counts each second's first attempts in 'f<second>' and its retries in 'r<second>'.
+    # A lease is a retry that has been paid for on behalf of a woken job.
+    lua = (
+        f"local window = {WINDOW}"
+        + """
+local second = math.floor(now)
+local function count(kind, amount)
+  if amount > 0 then redis.call('HINCRBY', data, kind .. string.format('%d', second), amount) end
+  keep(data, window + 1)
+end
+local function balance()
+  local totals, fields = {f = 0, r = 0}, redis.call('HGETALL', data)
+  for i = 1, #fields, 2 do
+    local kind, at = string.match(fields[i], '^([fr])(%d+)$')
+    if kind and tonumber(at) > second - window then
+      totals[kind] = totals[kind] + fields[i + 1]
+    elseif kind then
+      redis.call('HDEL', data, fields[i])
+    end
+  end
+  local ratio, floor = a.ratio or get('ratio') or 0, a.floor or get('floor') or 1
+  return math.floor(totals.f * ratio + floor * window - totals.r + 1e-9)
+end
+local function pay_for_the_held()
+  local woken = wake(math.min(balance(), 1000))
+  live_leases()
+  for _, key in ipairs(woken) do lease(key, 600) end
+  count('r', #woken)
+  return woken
+end
+
+function op.first()
+  count('f', 1)
+  if redis.call('HLEN', data) > 3 * window then balance() end
+end
+
+function op.admit()
+  if a.job and redis.call('ZREM', leases, a.job) == 1 then return end
+  local woken = pay_for_the_held()
+  if balance() >= 1 then
+    count('r', 1)
+    return {'ok', '', woken}
+  end
+  put('ratio', a.ratio, 'floor', a.floor)
+  keep(data, window + 1)
+  local answer = refuse()
+  if not redis.call('ZSCORE', timers, a.id) then timer(now + 0.25) end
+  return {answer[1], answer[2], woken}
+end
+
+function op.tick()
+  pay_for_the_held()
+  timer(now + 0.25)
+end
+"""
+    )

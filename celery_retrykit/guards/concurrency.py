@@ -1,0 +1,44 @@
+"""The concurrency limit: permits that are leases, given out first come, first served."""
+
+from celery_retrykit.guards.script import Script
+
+
+class Concurrency(Script):
+    kind = "concurrency"
+    # A woken job's permit is reserved under its key until it has passed through the broker.
+    lua = """
+local reserved_for = 30
+local function free() return (a.limit or get('limit') or 1) - live_leases() end
+local function hand_on()
+  local woken = wake(free())
+  for _, key in ipairs(woken) do lease(key, reserved_for) end
+  return woken
+end
+local function settle()
+  timer(first_lease_end() or now)
+  if queued() == 0 then redis.call('DEL', data) end
+end
+
+function op.admit()
+  live_leases()
+  local answer, woken = {'ok', ''}, {}
+  if redis.call('ZREM', leases, a.job) == 0 then
+    woken = hand_on()
+    if free() <= 0 then
+      if a.message then put('limit', a.limit) end
+      answer = refuse()
+    end
+  end
+  if answer[1] == 'ok' then lease(a.holder, a.lease) end
+  settle()
+  return {answer[1], answer[2], woken}
+end
+
+function op.tick()
+  if a.holder then redis.call('ZREM', leases, a.holder) end
+  local woken = hand_on()
+  settle()
+  return {'ok', '', woken}
+end
+op.release = op.tick
+"""

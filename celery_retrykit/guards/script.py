@@ -1,0 +1,142 @@
+"""What the guards' Lua scripts share. Each decision is one call of one script, on Redis's own clock.
+
+A held job is parked until its deadline, and listed in its guard's queue. To wake it is to make it due.
+A guard that must act by the clock sets a timer, on which a dispatcher calls its `tick`.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from celery_retrykit.capture import digest
+from celery_retrykit.stores.parking import Parked
+from celery_retrykit.stores.redis_parking import LUA_PARKING, RedisParking, label_of
+
+GUARD_FORMAT = 1
+
+#: A running job renews its permits well within this many seconds; a dead one loses them after it.
+LEASE = 8.0
+
+#: What a script leaves out of its answer.
+_OK: list[Any] = [b"ok", b"", [], []]
+
+_PRELUDE = (
+    LUA_PARKING
+    + """
+local timers, index, data, queue, leases = unpack(KEYS, #KEYS - 4)
+local a = {}
+for i = 1, #ARGV, 2 do a[ARGV[i]] = ARGV[i + 1] end
+
+local function get(field) return redis.call('HGET', data, field) end
+local function put(...) redis.call('HSET', data, ...) end
+local function keep(key, seconds)
+  local ms = math.ceil(seconds * 1000)
+  if redis.call('PTTL', key) < ms then redis.call('PEXPIRE', key, string.format('%.0f', ms)) end
+end
+local function queued() return redis.call('ZCARD', queue) end
+local function queue_ttl() return math.max(redis.call('PTTL', queue) / 1000, 0) end
+local function live_leases()
+  redis.call('ZREMRANGEBYSCORE', leases, '-inf', num(now))
+  return redis.call('ZCARD', leases)
+end
+local function lease(holder, seconds)
+  redis.call('ZADD', leases, num(now + seconds), holder)
+  keep(leases, seconds)
+end
+local function first_lease_end()
+  return tonumber(redis.call('ZRANGE', leases, 0, 0, 'WITHSCORES')[2])
+end
+local function timer(at)
+  if at and queued() > 0 then
+    redis.call('ZADD', timers, num(at), a.id)
+    keep(timers, queue_ttl())
+  else
+    redis.call('ZREM', timers, a.id)
+  end
+end
+-- Makes up to `count` held jobs due, oldest first, and returns their keys.
+local function wake(count)
+  local woken = {}
+  while #woken < count do
+    local key = redis.call('ZPOPMIN', queue)[1]
+    if not key then break end
+    -- The job may have been cancelled since, or be parked for another reason.
+    if redis.call('ZSCORE', due, key) and string.find(redis.call('HGET', labels, key) or '', a.id, 1, true) then
+      woken[#woken + 1] = key
+      redis.call('ZADD', due, num(now - 0.01 + #woken / 1000000), key)
+    end
+  end
+  return woken
+end
+-- Refuses the job. It is held if it came with its message, which it sends only once it has been refused.
+local function refuse()
+  if not a.message then return {'refused', num(now)} end
+  park(a.job, a.label, a.message, a.wait)
+  redis.call('ZADD', held, 0, a.job)
+  redis.call('ZADD', queue, a.ticket, a.job)
+  keep(queue, a.wait + 60)
+  keep(data, a.wait + 60)
+  return {'held', num(now)}
+end
+if a.job then redis.call('ZREM', queue, a.job) end
+local op = {}
+function op.renew()
+  lease(a.holder, a.lease)
+end
+"""
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """How to keep a job that a guard refuses."""
+
+    parked: Parked
+    #: The seconds until its deadline.
+    wait: float
+    #: Its place in the queue: the time at which it was first refused.
+    ticket: float
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    #: "ok", "refused" or "held"; for idempotency, also "done".
+    word: str
+    #: The time, for a refusal. Otherwise the guard's own.
+    detail: bytes = b""
+    #: The keys of the parked jobs that this step woke.
+    woken: tuple[str, ...] = ()
+    #: A breaker's old and new state, if this step changed it.
+    change: tuple[str, str] | None = None
+
+
+def guard_id(kind: str, name: str, key: str | None) -> str:
+    return f"{kind}:{digest(name) if key is None else digest(name, key)}"
+
+
+class Script:
+    """One kind of guard. Its Lua defines the functions of `op`, which return {word, detail, woken, change}."""
+
+    kind: ClassVar[str]
+    lua: ClassVar[str]
+
+    def __init__(self, parking: RedisParking, prefix: str) -> None:
+        self.client, self.parking_keys = parking.client, parking.redis_keys
+        self.prefix = f"{prefix}:guard:{GUARD_FORMAT}"
+        self.timers, self.index = f"{self.prefix}:timers", f"{self.prefix}:breakers"
+        self._script = self.client.register_script(f"{_PRELUDE}{self.lua}\nreturn op[a.op]()")
+
+    def call(self, op: str, id_: str, hold: Hold | None = None, **arguments: Any) -> Answer:
+        if hold:
+            arguments |= {"label": label_of(hold.parked, id_), "message": hold.parked.message}
+            arguments |= {"wait": hold.wait, "ticket": hold.ticket}
+        pairs = {"op": op, "id": id_, "lease": LEASE, **arguments}
+        keys = [*self.parking_keys, self.timers, self.index, *self.keys_of(id_)]
+        reply = self._script(keys, [part for pair in pairs.items() if pair[1] is not None for part in pair])
+        given: list[Any] = reply or []
+        word, detail, woken, change = given + _OK[len(given) :]
+        states = (change[0].decode(), change[1].decode()) if change else None
+        return Answer(word.decode(), detail, tuple(key.decode() for key in woken), states)
+
+    def keys_of(self, id_: str) -> list[str]:
+        """Its hash, its queue and its leases."""
+        return [f"{self.prefix}:{id_}{suffix}" for suffix in ("", ":queue", ":leases")]
