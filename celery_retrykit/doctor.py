@@ -9,6 +9,7 @@ from celery import Celery
 from redis import ResponseError
 
 from celery_retrykit.jobs import dispatcher
+from celery_retrykit.jobs.census import take_census
 from celery_retrykit.jobs.kit import Kit, get_kit
 from celery_retrykit.log import error_line
 from celery_retrykit.policy.durations import in_words
@@ -149,8 +150,8 @@ def _backlog(kit: Kit) -> Iterator[Finding]:
     if kit.database and kit.database.unapplied_migrations():
         return
     limit = time.time() - _OVERDUE
-    late = [job.due for store in kit.parking if (job := next(store.waiting(), None)) and job.due < limit]
-    stuck = [f"Parked jobs are overdue by up to {in_words(time.time() - min(late))}"] if late else []
+    lateness = take_census(kit).lateness
+    stuck = [f"Parked jobs are overdue by up to {in_words(lateness)}"] if lateness > _OVERDUE else []
     if kit.failures and kit.failures.unsent(limit, 1):
         stuck.append("Requeued jobs have not been sent")
     for problem in stuck:

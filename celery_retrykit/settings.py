@@ -2,14 +2,16 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from functools import cached_property
+from importlib.util import find_spec
 from typing import Annotated, Any
 
 from celery import Celery, current_app
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 
-from celery_retrykit.policy.durations import Duration
-from celery_retrykit.policy.errors import PolicyError, blame
+from celery_retrykit.policy.durations import Duration, to_seconds
+from celery_retrykit.policy.errors import PolicyError, blame, brief
 from celery_retrykit.policy.listeners import Listeners, load_listeners
 from celery_retrykit.policy.model import Model, Name, Names, keywords, one_of
 from celery_retrykit.policy.registry import Registry
@@ -22,6 +24,28 @@ def _check_redis_url(url: str) -> str:
     return url
 
 
+class Retention(Model):
+    """How long a row is kept in each status. None is for ever."""
+
+    resolved: Duration | None = 30 * 86400.0
+    recovered: Duration | None = 30 * 86400.0
+    discarded: Duration | None = 30 * 86400.0
+    failed: Duration | None = None
+
+
+def _to_retention(value: object) -> object:
+    if isinstance(value, Mapping):
+        return value
+    return dict.fromkeys(("resolved", "recovered", "discarded"), None if value is None else to_seconds(value))
+
+
+def _to_address(value: object) -> tuple[str, int]:
+    host, _, port = str(value).strip().rpartition(":")
+    if not (port.isascii() and port.isdigit() and len(port) <= 5 and 0 < int(port) < 2**16):
+        raise PolicyError(f"{brief(value)} is not an address. Write a port (9540), or 'host:port'.")
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
 class Settings(Model):
     POLICIES: dict[Name, Any] = {}
     TASKS: dict[Name, Any] = {}
@@ -32,6 +56,9 @@ class Settings(Model):
     DATABASE: Name | None = None
     LISTENERS: Listeners = ()
     REDACT: Names = ()
+    RETENTION: Annotated[Retention, BeforeValidator(_to_retention)] = Retention()
+    MAIL_ADMINS: bool = False
+    METRICS: Annotated[tuple[str, int], BeforeValidator(_to_address)] | None = None
 
     @cached_property
     def registry(self) -> Registry:
@@ -39,8 +66,10 @@ class Settings(Model):
 
     @cached_property
     def listeners(self) -> tuple[object, ...]:
+        if self.METRICS and not find_spec("prometheus_client"):
+            raise PolicyError("needs the extra 'prometheus' of celery-retrykit.", "METRICS", "RETRYKIT")
         with blame("RETRYKIT", "LISTENERS"):
-            return load_listeners(self.LISTENERS)
+            return load_listeners(self.LISTENERS + ("celery_retrykit.metrics.Counting",) * bool(self.METRICS))
 
 
 def django_settings() -> Any:

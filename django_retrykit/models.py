@@ -3,7 +3,9 @@ from typing import Any, ClassVar
 from uuid import uuid4
 
 from django.db import models
+from django.utils import timezone
 
+from celery_retrykit.jobs import batches
 from celery_retrykit.jobs.kit import get_kit
 from celery_retrykit.jobs.requeue import ONE_BY_ONE, Requeuer
 from celery_retrykit.policy.decision import Reason
@@ -11,6 +13,8 @@ from celery_retrykit.settings import get_settings
 from celery_retrykit.stores.failures import ROW_FORMAT, Status
 from celery_retrykit.stores.parking import PARKED_FORMAT
 
+#: The most rows that are requeued inside the call.
+AT_ONCE = 1000
 _PAGE = 500
 
 
@@ -22,11 +26,34 @@ def new_job_id() -> str:
     return uuid4().hex
 
 
+class Requeued(int):
+    """How many jobs a requeue took."""
+
+    #: The batch that is sending them, if one is.
+    batch: batches.RequeueBatch | None = None
+
+
 class FailedJobQuerySet(models.QuerySet["FailedJob"]):
-    def requeue(self, *, by: str = "") -> int:
-        """Requeue the failed rows among these, and return how many that was."""
-        requeuer = Requeuer(get_kit(), by)
-        return sum(requeuer.requeue(job.job_id, job.generation) for job in self.with_status())
+    def requeue(self, rate: float | None = None, *, by: str = "", title: str = "") -> Requeued:
+        """Requeue the failed rows among these, and return how many that is.
+
+        With a `rate`, in jobs a second, or with more than 1,000 rows, a dispatcher does it as a batch.
+        """
+        from django_retrykit.stores.batches import Selection
+
+        kit, rate = get_kit(), None if rate is None else batches.check_rate(rate)
+        is_large = self.unsliced().filter(status=Status.FAILED).order_by()[AT_ONCE:].exists()
+        if (rate or is_large) and not kit.app.conf.task_always_eager:
+            batch, count = batches.start(kit, Selection(self), rate, by, title or "From code")
+        else:
+            requeuer = Requeuer(kit, by)
+            batch, count = (
+                None,
+                sum(requeuer.requeue(job.job_id, job.generation) for job in self.with_status()),
+            )
+        requeued = Requeued(count)
+        requeued.batch = batch
+        return requeued
 
     def discard(self, *, by: str = "") -> int:
         """Discard the failed rows among these, and return how many that was."""
@@ -77,7 +104,8 @@ class FailedJob(models.Model):
     exception_message = models.TextField("error message", blank=True)
     traceback = models.TextField(blank=True)
     fingerprint = models.CharField(max_length=32)
-    failed_at = models.DateTimeField()
+    failed_at = models.DateTimeField(default=timezone.now)
+    changed_at = models.DateTimeField(default=timezone.now)
     history = models.JSONField(default=list)
     send_at = models.FloatField(null=True, blank=True, db_index=True)
     holds_chord = models.BooleanField(default=False)
@@ -97,10 +125,17 @@ class FailedJob(models.Model):
             ("requeue_failedjob", "Can requeue failed job"),
             ("discard_failedjob", "Can discard failed job"),
             ("reveal_failedjob", "Can reveal the secrets of failed job"),
+            ("force_breaker", "Can force a breaker open or closed"),
         )
         indexes = (
             models.Index(fields=("failed_at", "id"), name="retrykit_by_time"),
             models.Index(fields=("status", "failed_at"), name="retrykit_by_status"),
+            models.Index(fields=("status", "changed_at"), name="retrykit_by_change"),
+            models.Index(fields=("status", "fingerprint", "failed_at"), name="retrykit_by_cause"),
+            models.Index(fields=("task_name", "failed_at"), name="retrykit_by_task"),
+            models.Index(fields=("exception_type", "failed_at"), name="retrykit_by_error"),
+            models.Index(fields=("queue", "failed_at"), name="retrykit_by_queue"),
+            models.Index(fields=("reason", "failed_at"), name="retrykit_by_reason"),
         )
 
     def __str__(self) -> str:
@@ -169,3 +204,69 @@ class Mark(models.Model):
 
     class Meta:
         default_permissions = ()
+
+
+class StoredBatch(models.Model):
+    id = models.CharField(max_length=32, primary_key=True)
+    revision = models.PositiveBigIntegerField()
+    status = models.CharField(max_length=16, db_index=True)
+    created = models.FloatField()
+    #: The rest of a stores.batches.Batch, with its format version.
+    data = models.JSONField()
+    ok = models.PositiveIntegerField(default=0)
+    failed = models.PositiveIntegerField(default=0)
+    throttled = models.PositiveIntegerField(default=0)
+    last_error = models.TextField(blank=True)
+
+    class Meta:
+        default_permissions = ()
+
+
+class BatchMember(models.Model):
+    # With no constraints, a hundred thousand are inserted at once, and a row is pruned without a look here.
+    batch_id = models.CharField(max_length=32)
+    job = models.ForeignKey(
+        FailedJob, models.DO_NOTHING, db_constraint=False, db_index=False, related_name="+"
+    )
+    generation = models.PositiveIntegerField()
+
+    class Meta:
+        default_permissions = ()
+        indexes = (models.Index(fields=("batch_id", "job"), name="retrykit_by_batch"),)
+
+
+class Incident(models.Model):
+    """A cause of failures, described by its first one, and what has been announced of it."""
+
+    fingerprint = models.CharField(max_length=32, primary_key=True)
+    task_name = models.CharField(max_length=255)
+    queue = models.CharField(max_length=255)
+    exception_type = models.CharField(max_length=255)
+    exception_message = models.TextField()
+    is_open = models.BooleanField(default=False)
+    is_mailed = models.BooleanField(default=False)
+    was_cleared = models.BooleanField(default=False)
+
+    class Meta:
+        default_permissions = ()
+
+
+class Tally(models.Model):
+    """How many retries, failures, or failures of one cause there were in one minute since the epoch."""
+
+    key = models.CharField(max_length=32)
+    minute = models.IntegerField(db_index=True)
+    count = models.PositiveBigIntegerField(default=0)
+
+    class Meta:
+        default_permissions = ()
+        constraints = (models.UniqueConstraint(fields=("key", "minute"), name="retrykit_one_tally"),)
+
+
+class Overview(Incident):
+    """Gives the console's first page its place in the admin's menu."""
+
+    class Meta:
+        proxy = True
+        default_permissions = ()
+        verbose_name_plural = "overview"

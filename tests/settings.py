@@ -3,6 +3,7 @@
 import json
 import os
 
+import django
 import pymysql
 
 pymysql.install_as_MySQLdb()
@@ -11,6 +12,7 @@ pymysql.install_as_MySQLdb()
 SITE = json.loads(os.environ.get("RETRYKIT_TEST_SITE", "{}"))
 
 SECRET_KEY = "tests"
+ALLOWED_HOSTS = ["127.0.0.1", "testserver"]
 USE_TZ = True
 TIME_ZONE = "Europe/Berlin"
 ROOT_URLCONF = "tests.urls"
@@ -44,4 +46,7 @@ TEMPLATES = [
     }
 ]
 DATABASES = {"default": SITE.get("database") or {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}}
+ADMINS = ["oncall@example.test"] if django.VERSION >= (6, 0) else [("On call", "oncall@example.test")]
+if folder := SITE.get("mail_folder"):
+    EMAIL_BACKEND, EMAIL_FILE_PATH = "django.core.mail.backends.filebased.EmailBackend", folder
 RETRYKIT = SITE.get("retrykit", {})

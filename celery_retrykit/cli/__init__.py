@@ -8,7 +8,8 @@ from typing import Any
 import click
 from celery import current_app
 
-from celery_retrykit.cli import breakers, deployment, failed, waiting
+from celery_retrykit.cli import acting, batches, breakers, deployment, failed, waiting
+from celery_retrykit.jobs.requeue import RequeueError
 from celery_retrykit.log import error_line
 from celery_retrykit.policy.errors import PolicyError
 
@@ -21,7 +22,7 @@ class _Group(click.Group):
             raise
         except Exception as error:
             raise click.ClickException(
-                str(error) if isinstance(error, PolicyError) else error_line(error)
+                str(error) if isinstance(error, PolicyError | RequeueError) else error_line(error)
             ) from error
 
 
@@ -33,5 +34,12 @@ def retrykit(ctx: click.Context) -> None:
     app.loader.import_default_modules()
 
 
-for _command in (*failed.COMMANDS, *waiting.COMMANDS, *breakers.COMMANDS, *deployment.COMMANDS):
+for _command in (
+    *failed.COMMANDS,
+    *acting.COMMANDS,
+    *waiting.COMMANDS,
+    *batches.COMMANDS,
+    *breakers.COMMANDS,
+    *deployment.COMMANDS,
+):
     retrykit.add_command(_command)

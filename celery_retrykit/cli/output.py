@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from celery_retrykit.policy.durations import in_words
+from celery_retrykit.policy import durations
 from celery_retrykit.text import clean, one_line
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -32,8 +32,7 @@ def say_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def from_now(moment: datetime) -> str:
-    seconds = round((moment - datetime.now(UTC)).total_seconds())
-    return f"in {in_words(seconds)}" if seconds > 0 else f"{in_words(-seconds)} ago"
+    return durations.from_now(moment, datetime.now(UTC))
 
 
 def jobs(count: int) -> str:

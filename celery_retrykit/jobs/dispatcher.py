@@ -6,10 +6,12 @@ from functools import partial
 
 from celery_retrykit.capture import capture, digest
 from celery_retrykit.jobs import requeue, revocations, rows
+from celery_retrykit.jobs.batches import run_batches
 from celery_retrykit.jobs.envelope import Envelope, NewerFormat, UnreadableMessage, route_to
 from celery_retrykit.jobs.header import Ending, Header, tie
 from celery_retrykit.jobs.kit import Kit
 from celery_retrykit.jobs.publisher import BrokerUnavailable
+from celery_retrykit.jobs.retention import prune
 from celery_retrykit.log import warn_rarely
 from celery_retrykit.policy.decision import Reason
 from celery_retrykit.stores.failures import Status
@@ -40,7 +42,13 @@ def duties(kit: Kit) -> dict[str, Duty]:
     if guards := kit.redis_guards:
         work["guards"] = lambda: 0 if guards.tick() else _POLL
     if kit.failures:
-        work["upkeep"] = _Upkeep(kit)
+        work |= {
+            "upkeep": _Upkeep(kit),
+            "batches": partial(run_batches, kit),
+            "retention": partial(prune, kit),
+        }
+    if kit.database:
+        work |= kit.database.duties()
     return work
 
 

@@ -55,6 +55,10 @@ class UnreadableMessage(ValueError):
     """A stored message cannot be opened here."""
 
 
+class UnopenedMessage(UnreadableMessage):
+    """Decoding it could run code, so only a worker does."""
+
+
 class NewerFormat(UnreadableMessage):
     """A later release stored this, and one of its processes has to handle it."""
 
@@ -139,7 +143,7 @@ class Envelope:
         `trusted` is for a process that has decoded this message already; no other opens a pickle.
         """
         if not trusted and self.content_type not in _SAFE_CONTENT:
-            raise UnreadableMessage(f"A message of type {self.content_type} is opened only by a worker.")
+            raise UnopenedMessage(f"A message of type {self.content_type} is opened only by a worker.")
         try:
             data = serialization.loads(
                 self.body, self.content_type, self.content_encoding, accept=[self.content_type]

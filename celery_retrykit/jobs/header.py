@@ -68,6 +68,8 @@ class Header(_Part):
     #: Ties the header to its message, since some code copies a task's headers to the tasks that it sends.
     task: str = ""
     generation: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    #: The paced requeue that waits to hear of this job's first attempt.
+    batch: str | None = None
     started: float | None = None
     crashes: int = 0
     held: float = 0.0

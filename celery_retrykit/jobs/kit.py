@@ -1,7 +1,7 @@
 """Everything that retrykit needs for one Celery app: its settings, stores and publisher."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -12,8 +12,10 @@ from celery_retrykit.jobs.publisher import Publisher
 from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.settings import Settings, get_settings
 from celery_retrykit.stores import redis_client
+from celery_retrykit.stores.batches import BatchStore
 from celery_retrykit.stores.failures import FailureStore
 from celery_retrykit.stores.parking import Marks, ParkingStore
+from celery_retrykit.stores.redis_batches import RedisBatches
 from celery_retrykit.stores.redis_failures import RedisFailures
 from celery_retrykit.stores.redis_parking import RedisMarks, RedisParking
 
@@ -29,6 +31,14 @@ class Database(Protocol):
     def parking(self) -> ParkingStore: ...
     @property
     def marks(self) -> Marks: ...
+    @property
+    def batches(self) -> BatchStore: ...
+
+    #: For the console's chart. Does no I/O.
+    count_retry: Callable[[], None]
+
+    def duties(self) -> dict[str, Callable[[], float]]:
+        """What the app adds to a dispatcher's work."""
 
     def own_transaction(self) -> AbstractContextManager[None]:
         """Makes writes durable at once, whatever state a task has left its connection in."""
@@ -74,6 +84,17 @@ class Kit:
         if self.database:
             return self.database.failures
         return RedisFailures(self.redis, self.prefix) if self.redis else None
+
+    @cached_property
+    def batches(self) -> BatchStore:
+        failures = self.need_failures()
+        if isinstance(failures, RedisFailures):
+            return RedisBatches(failures, self.prefix)
+        assert self.database
+        return self.database.batches
+
+    def own_transaction(self) -> AbstractContextManager[None]:
+        return self.database.own_transaction() if self.database else nullcontext()
 
     @cached_property
     def redis_parking(self) -> RedisParking | None:

@@ -41,6 +41,8 @@ class Requeuer:
 
     kit: Kit
     by: str = ""
+    #: The paced requeue that the jobs report to.
+    batch: str | None = None
     #: Rows whose message the broker has taken.
     sent: int = 0
     #: Why sending stopped. The dispatcher sends the rest.
@@ -56,7 +58,7 @@ class Requeuer:
     ) -> bool:
         """Requeue the row if it is still at `generation`, with one of the `allowed` statuses."""
         store = self.kit.need_failures()
-        events = [rows.event("requeued", by=one_line(self.by, 255))]
+        events = [rows.event("requeued", by=one_line(self.by, 255), batch=self.batch)]
         message = None
         if (args is not None or kwargs is not None) and (stored := store.get(job_id)):
             message, changed = self._edit(stored, args, kwargs)
@@ -176,6 +178,7 @@ def _next_message(kit: Kit, row: Row) -> Envelope:
     header = Header(
         job=row.job_id, task=old.task, generation=row.generation, state=old.state, verdict=verdict
     )
+    header.batch = next((e.get("batch") for e in reversed(row.history) if e["event"] == "requeued"), None)
     return envelope.with_headers(header, retries=0, expires=None, eta=None)
 
 

@@ -29,6 +29,8 @@ def event(name: str, **details: Any) -> dict[str, Any]:
 
 def with_events(row: Row, *events: dict[str, Any], **changes: Any) -> Row:
     history = [*row.history, *events]
+    if "status" in changes:
+        changes["changed_at"] = datetime.now(UTC)
     return replace(row, history=history[:1] + history[1:][1 - EVENT_LIMIT :], **changes)
 
 
@@ -134,6 +136,7 @@ def _new_row(envelope: Envelope, header: Header, ending: Ending, error: ErrorTex
         traceback=traceback,
         fingerprint=digest(task_name, error.cause or error.type),
         failed_at=datetime.now(UTC),
+        changed_at=datetime.now(UTC),
         history=history,
         holds_chord=ending.holds_chord,
         linked_ids=ending.linked_ids,

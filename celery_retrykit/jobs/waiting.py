@@ -10,6 +10,7 @@ from celery import Celery
 
 from celery_retrykit.jobs import revocations
 from celery_retrykit.jobs.kit import Kit, get_kit
+from celery_retrykit.policy.guards import GUARDS
 from celery_retrykit.stores.parking import Parked, ParkingStore
 
 _LEASE = 10.0
@@ -25,13 +26,17 @@ class WaitingJob:
     key: str = field(repr=False)
     _kit: Kit = field(repr=False, compare=False)
 
+    @property
+    def is_held(self) -> bool:
+        return self.why.startswith(GUARDS)
+
     def run_now(self) -> bool:
         """Make the job due. False if it is no longer parked."""
-        return run_now(self._kit, self.key)
+        return run_now(self._kit, self.key) is not None
 
     def cancel(self, by: str = "") -> bool:
         """Drop the job for good; its result becomes REVOKED. False if it is no longer parked."""
-        return cancel(self._kit, self.key, by)
+        return cancel(self._kit, self.key, by) is not None
 
 
 def waiting_jobs(task: str | None = None, app: Celery | None = None) -> Iterator[WaitingJob]:
@@ -44,18 +49,18 @@ def waiting_jobs(task: str | None = None, app: Celery | None = None) -> Iterator
             )
 
 
-def run_now(kit: Kit, key: str) -> bool:
+def run_now(kit: Kit, key: str) -> Parked | None:
     claimed = _claim(kit, key)
     for store, job in claimed:
         store.release([job], 0)
-    return bool(claimed)
+    return claimed[0][1] if claimed else None
 
 
-def cancel(kit: Kit, key: str, by: str = "") -> bool:
+def cancel(kit: Kit, key: str, by: str = "") -> Parked | None:
     claimed = _claim(kit, key)
     for store, job in claimed:
         revocations.drop(kit, store, job, by)
-    return bool(claimed)
+    return claimed[0][1] if claimed else None
 
 
 def _claim(kit: Kit, key: str) -> list[tuple[ParkingStore, Parked]]:

@@ -1,7 +1,7 @@
 """Lengths of time, as people write them and as we print them."""
 
 import re
-from datetime import timedelta
+from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Annotated
 
@@ -48,3 +48,8 @@ def in_words(seconds: float) -> str:
         if seconds >= start:
             return f"{round(seconds / size, 1):g} {unit}"
     return f"{round(seconds, 1):g} s"
+
+
+def from_now(moment: datetime, now: datetime) -> str:
+    seconds = round((moment - now).total_seconds())
+    return f"in {in_words(seconds)}" if seconds > 0 else f"{in_words(-seconds)} ago"

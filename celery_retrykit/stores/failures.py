@@ -36,6 +36,8 @@ class Row:
     traceback: str
     fingerprint: str
     failed_at: datetime
+    #: When the status last changed.
+    changed_at: datetime
     history: list[dict[str, Any]] = field(default_factory=list)
     #: Set while the row's message is owed to the broker: the time from which anyone may send it.
     send_at: float | None = None
@@ -58,6 +60,7 @@ class RowFilter:
     task: str | None = None
     #: Part of the error's class or message, in any letter case.
     error: str | None = None
+    fingerprint: str | None = None
     statuses: tuple[str, ...] = ()
     failed_before: datetime | None = None
     failed_after: datetime | None = None
@@ -68,6 +71,7 @@ class RowFilter:
             (not self.ids or row.task_id in self.ids or row.job_id in self.ids)
             and (self.task is None or fnmatchcase(row.task_name, self.task))
             and (self.error is None or any(self.error.lower() in text for text in texts))
+            and self.fingerprint in (None, row.fingerprint)
             and (not self.statuses or row.status in self.statuses)
             and (self.failed_before is None or row.failed_at < self.failed_before)
             and (self.failed_after is None or row.failed_at >= self.failed_after)
@@ -91,6 +95,9 @@ class FailureStore(Protocol):
 
     def unsent(self, now: float, limit: int) -> list[str]:
         """The job ids of rows whose `send_at` has come."""
+
+    def prune(self, status: str, before: datetime, limit: int) -> int:
+        """Delete up to `limit` rows that have had this status since before then, and owe the broker nothing."""
 
     def after_commit(self, action: Callable[[], object]) -> None:
         """Run `action` once what was saved is visible to other processes; never, if it is rolled back."""

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from datetime import datetime
 
 from celery_retrykit.stores.failures import Row, RowFilter
 from celery_retrykit.stores.parking import Parked
@@ -37,6 +38,17 @@ class MemoryFailures:
     def unsent(self, now: float, limit: int) -> list[str]:
         rows = list(self._rows.values())
         return [row.job_id for row in rows if row.send_at is not None and row.send_at <= now][:limit]
+
+    def prune(self, status: str, before: datetime, limit: int) -> int:
+        with self._lock:
+            old = [
+                r
+                for r in self._rows.values()
+                if r.status == status and r.changed_at < before and r.send_at is None
+            ]
+            for row in old[:limit]:
+                del self._rows[row.job_id], self._messages[row.job_id]
+            return len(old[:limit])
 
     def after_commit(self, action: Callable[[], object]) -> None:
         action()

@@ -10,6 +10,7 @@ from celery import Task
 from celery_retrykit.capture import ErrorText, capture, rebuild
 from celery_retrykit.jobs import rows
 from celery_retrykit.jobs.envelope import Envelope
+from celery_retrykit.jobs.feedback import report_first_attempt
 from celery_retrykit.jobs.header import Ending, Header, Report, Verdict
 from celery_retrykit.jobs.kit import Kit
 from celery_retrykit.jobs.results import dump_result, load_result
@@ -105,6 +106,7 @@ class Conclusion:
         logger.error(
             "%s[%s]: failed outside its body: %s", self.task.name, context.task_id, error_line(problem)
         )
+        report_first_attempt(self.kit, self.header, problem)
         if self.ending is None or self.ending.status != Status.FAILED:
             self.ending = Ending(
                 status=Status.FAILED,
@@ -118,10 +120,9 @@ class Conclusion:
     def _write(self) -> None:
         if self.ending is None or self._store_is_down:
             return
-        database = self.kit.database if self.in_worker else None
         try:
             if self.kit.failures:
-                with database.own_transaction() if database else nullcontext():
+                with self.kit.own_transaction() if self.in_worker else nullcontext():
                     rows.record(self.kit, self.envelope.with_headers(self.header), self.ending)
         except Exception as error:
             self._store_is_down = True

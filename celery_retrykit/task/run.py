@@ -16,6 +16,7 @@ from celery_retrykit.attempts import Attempts
 from celery_retrykit.capture import capture, rebuild
 from celery_retrykit.jobs.arguments import parameters_of
 from celery_retrykit.jobs.envelope import Envelope, route_to
+from celery_retrykit.jobs.feedback import report_first_attempt
 from celery_retrykit.jobs.header import Header, dump_state, load_state
 from celery_retrykit.jobs.kit import Kit
 from celery_retrykit.jobs.publisher import announce, eta_in
@@ -70,6 +71,7 @@ class Run:
         return self.settle(failure)
 
     def settle(self, failure: Failure) -> Any:
+        report_first_attempt(self.kit, self.header, failure.error)
         decision = self.attempts.decide(failure, self.now())
         if isinstance(decision, Again):
             try:
@@ -132,6 +134,7 @@ class Run:
 
     def _leave_to_celery(self, signal: Exception) -> NoReturn:
         if isinstance(signal, Ignore) or (isinstance(signal, Reject) and not signal.requeue):
+            report_first_attempt(self.kit, self.header, None)
             self.conclusion.close_row(Status.RESOLVED if isinstance(signal, Ignore) else Status.DISCARDED)
             self.attempts.close()
         raise signal
@@ -142,6 +145,7 @@ class Run:
             gate.leave(failed=False, result=record.encode())
 
     def _succeed(self, result: Any) -> Any:
+        report_first_attempt(self.kit, self.header, None)
         self.attempts.succeed()
         self.attempts.close()
         self.conclusion.close_row(Status.RESOLVED)

@@ -49,9 +49,13 @@ def _check_stores(kit: Kit) -> None:
     settings = kit.settings
     if settings.PARKING == "redis" and kit.redis is None:
         raise PolicyError("'redis' needs a Redis broker, or REDIS_URL.", "PARKING", "RETRYKIT")
-    if kit.database is None and (settings.PARKING == "database" or settings.DATABASE):
-        key = "DATABASE" if settings.DATABASE else "PARKING"
-        raise PolicyError("a database needs 'django_retrykit' in INSTALLED_APPS.", key, "RETRYKIT")
+    for key, is_set in (
+        ("PARKING", settings.PARKING == "database"),
+        ("DATABASE", settings.DATABASE),
+        ("MAIL_ADMINS", settings.MAIL_ADMINS),
+    ):
+        if kit.database is None and is_set:
+            raise PolicyError("this needs 'django_retrykit' in INSTALLED_APPS.", key, "RETRYKIT")
 
 
 def _check_task(kit: Kit, task: RetryTask) -> None:

@@ -82,6 +82,11 @@ class RetryRequest(Request):  # type: ignore[misc]
         super().cancel(*args, **kwargs)
         self._forget_start()
 
+    def on_retry(self, exc_info: Any) -> None:
+        if database := self.courier.kit.database:
+            database.count_retry()
+        super().on_retry(exc_info)
+
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if soft:
             super().on_timeout(soft, timeout)

@@ -21,6 +21,10 @@ class Preflight(bootsteps.Step):  # type: ignore[misc]
     def __init__(self, worker: Any, **options: Any) -> None:
         if found := problems(worker.app):
             raise found[0] if len(found) == 1 else PolicyError("\n".join(map(str, found)))
+        if get_kit(worker.app).settings.METRICS:
+            from celery_retrykit import metrics
+
+            metrics.share_between_processes()
 
 
 class Services(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -35,6 +39,10 @@ class Services(bootsteps.StartStopStep):  # type: ignore[misc]
         kit = get_kit(consumer.app)
         courier = consumer.retrykit_courier = Courier(kit)
         self.tickers = [courier.ticker, *(Ticker(kit, name, duty) for name, duty in duties(kit).items())]
+        if address := kit.settings.METRICS:
+            from celery_retrykit import metrics
+
+            self.tickers.append(Ticker(kit, "metrics", metrics.Endpoint(kit, *address).refresh))
         self.custody = None
         transport = consumer.conninfo.transport
         plain_redis = transport.driver_type == "redis" and "cluster" not in type(transport).__module__

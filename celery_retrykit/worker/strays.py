@@ -10,9 +10,10 @@ from celery import Task, signals, states
 from celery.app.task import Context
 from celery.exceptions import NotRegistered
 
-from celery_retrykit.capture import ErrorText, capture, digest
+from celery_retrykit.capture import ErrorText, capture, digest, rebuild
 from celery_retrykit.jobs import rows
 from celery_retrykit.jobs.envelope import Envelope
+from celery_retrykit.jobs.feedback import report_first_attempt
 from celery_retrykit.jobs.header import HEADER, Ending
 from celery_retrykit.jobs.kit import Kit, get_kit
 from celery_retrykit.jobs.sending import Outgoing, first_that_works, park
@@ -102,6 +103,7 @@ class Strays:
 
         def record() -> None:
             rows.record(self.kit, envelope, ending)
+            report_first_attempt(self.kit, envelope.header(), rebuild(error.type, error.message))
             job = one_line(f"{envelope.task_name}[{envelope.task_id}]", 600)
             logger.error("%s: giving up (%s): %s", job, reason, one_line(error.message, 300))
             try:
@@ -137,6 +139,7 @@ def _end_plain_requeue(sender: Task, state: str | None = None, retval: Any = Non
     header = envelope.header()
     if not header.generation or kit.failures is None or kit.failures.get(header.job) is None:
         return
+    report_first_attempt(kit, header, retval if state == states.FAILURE else None)
     ending = Ending(status=Status.RESOLVED)
     if state == states.FAILURE:
         envelope = Envelope.from_bytes(kit.failures.message(header.job)).with_headers(header)

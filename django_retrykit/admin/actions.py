@@ -1,6 +1,7 @@
 """Requeue and discard, for one row, a selection or a whole filter: a confirmation, then the deed."""
 
 import time
+from collections import Counter, defaultdict
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -10,12 +11,19 @@ from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.db.models import Count
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
+from celery_retrykit.jobs.batches import check_rate
+from celery_retrykit.jobs.dry_run import NO_SUCH_TASK, obstacle
 from celery_retrykit.jobs.kit import get_kit
 from celery_retrykit.jobs.requeue import ONE_BY_ONE, RequeueError, Requeuer
 from celery_retrykit.stores.failures import Status
 from django_retrykit.admin import pages
-from django_retrykit.models import FailedJobQuerySet
-from django_retrykit.stores.failures import to_database
+from django_retrykit.models import AT_ONCE, FailedJobQuerySet
+from django_retrykit.stores.failures import PART, row_of, to_database
+
+#: More jobs than this are paced unless the person says otherwise, at DEFAULT_RATE a second.
+LARGE = 50
+DEFAULT_RATE = 10
+_CHECKED = 100
 
 
 @admin.action(description="Requeue selected jobs", permissions=["requeue"])
@@ -43,12 +51,27 @@ class _Action:
     def respond(self) -> HttpResponse | None:
         if self.request.POST.get("post") != "yes":
             return self._confirm()
+        if self.verb == "requeue":
+            failed = self._as_confirmed().filter(status=Status.FAILED)
+            count = failed[: AT_ONCE + 1].count()
+            try:
+                rate = self._rate(count)
+            except RequeueError as error:
+                return self._confirm(str(error))
+            if count and (rate or count > AT_ONCE):
+                return self._start_batch(failed, rate)
         self._act()
         if self.request.POST.get("from_job") and self.selected:
             return HttpResponseRedirect(pages.address(self.site, "change", self.selected[0]))
         return None
 
-    def _confirm(self) -> HttpResponse:
+    def _rate(self, count: int) -> float | None:
+        if "rate" not in self.request.POST:
+            return DEFAULT_RATE if count > LARGE else None
+        text = self.request.POST["rate"].strip()
+        return check_rate(text) if text else None
+
+    def _confirm(self, rate_error: str | None = None) -> HttpResponse:
         groups = list(
             self.jobs.values("task_name", "queue", "status").annotate(count=Count("*")).order_by("-count")
         )
@@ -59,14 +82,47 @@ class _Action:
             self.request,
             "confirm",
             f"{self.verb.capitalize()} {pages.count_of(count)}?",
+            "changelist",
             verb=self.verb,
             count=count,
             skipped=sum(group["count"] for group in groups) - count,
             groups=eligible,
+            checked=self._dry_run(eligible) if self.verb == "requeue" else 0,
+            rate=self.request.POST.get("rate", str(DEFAULT_RATE) if count > LARGE else ""),
+            rate_error=rate_error,
             selected=self.selected,
             across=self.across,
             from_job=self.request.POST.get("from_job"),
             as_of=str(time.time()),
+        )
+
+    def _dry_run(self, groups: list[dict[str, Any]]) -> int:
+        """Note in each group what stands in its way, and return how many jobs' arguments were checked."""
+        kit = pages.kit_with_tasks()
+        found: defaultdict[tuple[str, str], Counter[str | None]] = defaultdict(Counter)
+        for job in self.jobs.defer(None).filter(status__in=self.allowed).order_by("-failed_at")[:_CHECKED]:
+            message = (
+                bytes(job.message) if len(job.message) < PART else kit.need_failures().message(job.job_id)
+            )
+            found[job.task_name, job.queue][obstacle(kit, row_of(job), message)] += 1
+        for group in groups:
+            counts = found[group["task_name"], group["queue"]]
+            group["checked"] = counts.total()
+            group["obstacles"] = [(text, count) for text, count in counts.items() if text]
+            if group["task_name"] not in kit.app.tasks:
+                group["obstacles"] = [(NO_SUCH_TASK, group["count"])]
+        return sum(counts.total() for counts in found.values())
+
+    def _start_batch(self, failed: FailedJobQuerySet, rate: float | None) -> HttpResponse | None:
+        title = "{}: {}".format(*failed.values_list("task_name", "exception_type")[0])
+        title = title if "fingerprint" in self.request.GET else "A selection of failed jobs"
+        requeued = failed.requeue(rate, by=pages.person(self.request), title=title)
+        pages.log_other(self.request, title, f"Requeued {pages.count_of(requeued)}.")
+        messages.success(self.request, f"Requeueing {pages.count_of(requeued)}.")
+        return (
+            HttpResponseRedirect(pages.address(self.site, "batch", requeued.batch.id))
+            if requeued.batch
+            else None
         )
 
     def _as_confirmed(self) -> FailedJobQuerySet:

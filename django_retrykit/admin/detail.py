@@ -8,9 +8,11 @@ from typing import Any
 from django.contrib.admin import AdminSite
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseNotAllowed
 
+from celery_retrykit.jobs import rows
 from celery_retrykit.jobs.arguments import Arguments
 from celery_retrykit.jobs.envelope import Envelope, UnreadableMessage
 from celery_retrykit.jobs.kit import get_kit
+from celery_retrykit.log import logger
 from celery_retrykit.policy.durations import in_words
 from celery_retrykit.redaction import Redactor
 from celery_retrykit.text import clean, one_line
@@ -28,6 +30,7 @@ _EVENTS = {
     "recover_failed": "recover() failed too",
     "renamed": "Given a new task id, because {old_task_id} was revoked",
     "not_sent": "Could not be sent",
+    "revealed": "Secrets revealed",
     "edited": "Arguments edited",
     "cancelled": "The run was cancelled",
 }
@@ -41,7 +44,7 @@ def job_or_404(object_id: str) -> FailedJob:
 
 
 def arguments_of(job: FailedJob) -> Arguments:
-    kit = get_kit()
+    kit = pages.kit_with_tasks()
     return Arguments(kit, row_of(job), Envelope.from_bytes(kit.need_failures().message(job.job_id)))
 
 
@@ -51,6 +54,21 @@ def view(site: AdminSite, request: HttpRequest, object_id: str) -> HttpResponse:
         pages.require(request, "change")
         return HttpResponseNotAllowed(["GET"])
     return render(site, request, job_or_404(object_id))
+
+
+def reveal_view(site: AdminSite, request: HttpRequest, object_id: str) -> HttpResponse:
+    pages.require(request, "reveal")
+    if request.method != "POST":
+        return HttpResponseNotAllowed(["POST"])
+    job, by = job_or_404(object_id), one_line(pages.person(request), 255)
+    pages.log(request, [job], "Revealed its secrets.")
+    logger.warning("%s: secrets revealed to %s", job, by)
+    rows.change(
+        get_kit().need_failures(),
+        job.job_id,
+        lambda row: rows.with_events(row, rows.event("revealed", by=by)),
+    )
+    return render(site, request, job_or_404(object_id), reveal=True)
 
 
 def render(site: AdminSite, request: HttpRequest, job: FailedJob, reveal: bool = False) -> HttpResponse:
@@ -74,7 +92,9 @@ def render(site: AdminSite, request: HttpRequest, job: FailedJob, reveal: bool =
         redactor.text(job.traceback),
     )
     context["timeline"] = list(_timeline(job.history, redactor))
-    return pages.page(site, request, "job", job.task_name or "A message with no task", **context)
+    return pages.page(
+        site, request, "job", job.task_name or "A message with no task", "changelist", **context
+    )
 
 
 def _show(value: object) -> str:
@@ -116,6 +136,7 @@ def _timeline(history: list[dict[str, Any]], redactor: Redactor) -> Iterator[dic
         yield {
             "kind": name,
             "title": title + (f" by {event['by']}" if event.get("by") else ""),
+            "batch": event.get("batch"),
             "at": datetime.fromisoformat(event["at"]),
             "error_type": error[0],
             "message": redactor.text(error[1]) or ", ".join(event.get("changed", ())),

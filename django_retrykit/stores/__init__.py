@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from django.db import Error, connections, router
 from django.db.migrations.executor import MigrationExecutor
 
 from celery_retrykit.policy.errors import PolicyError, suggest
 from celery_retrykit.settings import Settings
+from django_retrykit import alerts
 from django_retrykit.models import FailedJob
+from django_retrykit.stores.batches import DatabaseBatches
 from django_retrykit.stores.failures import DatabaseFailures
 from django_retrykit.stores.parking import DatabaseMarks, DatabaseParking
+from django_retrykit.stores.statistics import Statistics
 
 
 class DjangoDatabase:
@@ -25,9 +29,19 @@ class DjangoDatabase:
                 f"{alias!r} has AUTOCOMMIT off, so no row would be committed. Name an alias that has it on."
             )
             raise PolicyError(problem, "DATABASE", "RETRYKIT")
-        self.failures = DatabaseFailures(alias)
+        self.by_mail = settings.MAIL_ADMINS
+        self.statistics = Statistics(alias)
+        self.count_retry = self.statistics.count_retry
+        self.failures = DatabaseFailures(alias, self.statistics)
+        self.batches = DatabaseBatches(alias)
         self.parking = DatabaseParking(alias)
         self.marks = DatabaseMarks(alias)
+
+    def duties(self) -> dict[str, Callable[[], float]]:
+        return {
+            "statistics": self.statistics.flush,
+            "alerts": partial(alerts.announce, self.alias, self.by_mail),
+        }
 
     @contextmanager
     def own_transaction(self) -> Iterator[None]:

@@ -11,11 +11,14 @@ from django.db import DatabaseError, IntegrityError, transaction
 from django.db.models import Q
 from django.utils import timezone
 
-from celery_retrykit.stores.failures import Row, RowFilter
+from celery_retrykit.log import warn_rarely
+from celery_retrykit.stores.failures import Row, RowFilter, Status
 from django_retrykit.models import FailedJob, FailedJobQuerySet, MessagePart
+from django_retrykit.stores.statistics import Statistics
 
 _FIELDS = [field.name for field in dataclasses.fields(Row)]
-_PART = 256 * 1024
+_TIMES = ("failed_at", "changed_at")
+PART = 256 * 1024
 _PAGE = 500
 
 
@@ -30,9 +33,9 @@ def from_database(moment: datetime) -> datetime:
 
 
 def row_of(job: FailedJob) -> Row:
-    return dataclasses.replace(
-        Row(**{name: getattr(job, name) for name in _FIELDS}), failed_at=from_database(job.failed_at)
-    )
+    values = {name: getattr(job, name) for name in _FIELDS}
+    values.update({name: from_database(values[name]) for name in _TIMES})
+    return Row(**values)
 
 
 def matching(jobs: FailedJobQuerySet, where: RowFilter) -> FailedJobQuerySet:
@@ -45,6 +48,8 @@ def matching(jobs: FailedJobQuerySet, where: RowFilter) -> FailedJobQuerySet:
         jobs = jobs.filter(
             Q(exception_type__icontains=where.error) | Q(exception_message__icontains=where.error)
         )
+    if where.fingerprint:
+        jobs = jobs.filter(fingerprint=where.fingerprint)
     if where.statuses:
         jobs = jobs.filter(status__in=where.statuses)
     if where.failed_before:
@@ -55,8 +60,8 @@ def matching(jobs: FailedJobQuerySet, where: RowFilter) -> FailedJobQuerySet:
 
 
 class DatabaseFailures:
-    def __init__(self, alias: str) -> None:
-        self.alias = alias
+    def __init__(self, alias: str, statistics: Statistics) -> None:
+        self.alias, self.statistics = alias, statistics
 
     @property
     def _jobs(self) -> FailedJobQuerySet:
@@ -69,11 +74,11 @@ class DatabaseFailures:
     def message(self, job_id: str) -> bytes:
         pk, start = self._jobs.values_list("pk", "message").get(job_id=job_id)
         parts = MessagePart.objects.using(self.alias).filter(job_id=pk).order_by("pk")
-        return b"".join([start, *(parts.values_list("data", flat=True) if len(start) == _PART else ())])
+        return b"".join([start, *(parts.values_list("data", flat=True) if len(start) == PART else ())])
 
     def save(self, row: Row, message: bytes | None = None) -> bool:
         values = {name: getattr(row, name) for name in _FIELDS}
-        values |= {"failed_at": to_database(row.failed_at), "revision": row.revision + 1}
+        values |= {name: to_database(values[name]) for name in _TIMES} | {"revision": row.revision + 1}
         try:
             return self._save(values, message)
         except (DatabaseError, UnicodeError):
@@ -83,7 +88,7 @@ class DatabaseFailures:
 
     def _save(self, values: dict[str, Any], message: bytes | None) -> bool:
         if message is not None:
-            values = {**values, "message": message[:_PART]}
+            values = {**values, "message": message[:PART]}
         job = self._jobs.filter(job_id=values["job_id"])
         try:
             with transaction.atomic(self.alias):
@@ -94,12 +99,17 @@ class DatabaseFailures:
                 elif message is not None:
                     pk = job.values_list("pk", flat=True).get()
                     MessagePart.objects.using(self.alias).filter(job_id=pk).delete()
-                for start in range(_PART, len(message or b""), _PART):
+                for start in range(PART, len(message or b""), PART):
                     MessagePart.objects.using(self.alias).create(
-                        job_id=pk, data=(message or b"")[start : start + _PART]
+                        job_id=pk, data=(message or b"")[start : start + PART]
                     )
         except IntegrityError:
             return False
+        if message is not None and values["status"] != Status.REQUEUED:  # a failure, and not an edit
+            try:
+                self.statistics.count_failure(values)
+            except DatabaseError as error:
+                warn_rarely("Cannot count a failure for the console and its alerts", error)
         return True
 
     def find(self, where: RowFilter) -> Iterator[Row]:
@@ -115,6 +125,16 @@ class DatabaseFailures:
         return list(
             self._jobs.filter(send_at__lte=now).order_by("send_at").values_list("job_id", flat=True)[:limit]
         )
+
+    def prune(self, status: str, before: datetime, limit: int) -> int:
+        old = self._jobs.filter(status=status, changed_at__lt=to_database(before), send_at=None).order_by()
+        if not (keys := list(old.values_list("pk", flat=True)[:limit])):
+            return 0
+        with transaction.atomic(self.alias):
+            # Marking them locks them, and leaves out any that was requeued since it was chosen.
+            old.filter(pk__in=keys).update(revision=0)
+            self._jobs.filter(pk__in=keys, revision=0).only("pk").delete()
+        return len(keys)
 
     def after_commit(self, action: Callable[[], object]) -> None:
         transaction.on_commit(action, self.alias)

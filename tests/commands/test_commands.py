@@ -51,7 +51,10 @@ def test_no_control_character_and_no_secret_reaches_the_terminal(site, words):
 
 def test_requeue_and_discard(site):
     assert run("requeue")[0] == 2
-    assert run("requeue", "--all", "--dry-run") == (0, "2 jobs would be requeued.\n")
+    assert run("requeue", "--all", "--dry-run")[1].splitlines()[:2] == [
+        "2 jobs would be requeued.",
+        f"  1 of step to the queue {site.queue}: ready",
+    ]
     assert site.kit.redis.llen(site.queue) == 0
     assert json.loads(run("requeue", "--task", "play", "--json")[1])["requeued"] == 1
     assert site.kit.redis.llen(site.queue) == 1

@@ -12,4 +12,9 @@ def stores(request, make_site):
         yield SimpleNamespace(failures=MemoryFailures(), parking=MemoryParking(), marks=MemoryMarks())
         return
     with make_site(*(("redis", None) if request.param == "redis" else ("memory://", request.param))) as site:
-        yield SimpleNamespace(failures=site.kit.failures, parking=site.kit.parking[0], marks=site.kit.marks)
+        yield SimpleNamespace(
+            failures=site.kit.failures,
+            parking=site.kit.parking[0],
+            marks=site.kit.marks,
+            batches=site.kit.batches,
+        )

@@ -12,7 +12,13 @@ NOON = datetime(2026, 3, 1, 12, tzinfo=UTC)
 def row(job_id, **fields):
     texts = dict.fromkeys(("queue", "exception_message", "traceback", "fingerprint"), "text")
     defaults = {"task_id": f"id-{job_id}", "task_name": "shop.pay", "status": "failed", "reason": "exhausted"}
-    defaults |= {"attempts": 3, "exception_type": "OSError", "failed_at": NOON, "history": [{"event": "é"}]}
+    defaults |= {
+        "attempts": 3,
+        "exception_type": "OSError",
+        "failed_at": NOON,
+        "changed_at": NOON,
+        "history": [{"event": "é"}],
+    }
     return Row(job_id=job_id, **texts | defaults | fields)
 
 
@@ -66,3 +72,14 @@ def test_unsent(stores):
     assert store.unsent(50, 9) == ["due"]
     store.save(replace(store.get("due"), send_at=None))
     assert store.unsent(50, 9) == []
+
+
+def test_prune(stores):
+    store, later = stores.failures, NOON + timedelta(days=1)
+    for job_id in "abc":
+        store.save(row(job_id, status="resolved"), bytes(600_000))
+    store.save(row("failed"), b"")
+    store.save(row("young", status="resolved", changed_at=later), b"")
+    store.save(row("owed", status="resolved", send_at=1.0), b"")
+    assert [store.prune("resolved", later, 2) for _ in range(3)] == [2, 1, 0]
+    assert sorted(row.job_id for row in store.find(RowFilter())) == ["failed", "owed", "young"]

@@ -1,0 +1,138 @@
+"""The commands that requeue and discard."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import click
+from celery import Celery
+from tqdm import tqdm
+
+from celery_retrykit.cli.failed import filter_options, where
+from celery_retrykit.cli.output import dry_run_option, jobs, json_option, say, say_json, user
+from celery_retrykit.jobs import batches
+from celery_retrykit.jobs.dry_run import obstacle
+from celery_retrykit.jobs.kit import get_kit
+from celery_retrykit.jobs.requeue import ONE_BY_ONE, RequeueError, Requeuer
+from celery_retrykit.stores.failures import Row, Status
+
+
+class _Deed:
+    """One verb, applied to the rows that the command line chose."""
+
+    def __init__(self, app: Celery, verb: str, allowed: tuple[str, ...], options: dict[str, Any]) -> None:
+        self.kit, self.verb, self.allowed = get_kit(app), verb, allowed
+        self.dry_run, self.as_json, everything = (
+            options.pop(name) for name in ("dry_run", "as_json", "everything")
+        )
+        if not (everything or any(options.values())):
+            raise click.UsageError("Name the jobs by id or with a filter, or pass --all.")
+        self.where, self.unknown = where(options), set(options["ids"])
+        self.requeuer = Requeuer(self.kit, by=user())
+        self.matched = self.done = 0
+        self.facts: dict[str, Any] = {}
+        self.lines: list[str] = []
+
+    def rows(self) -> Iterator[Row]:
+        found = self.kit.need_failures().find(self.where)
+        for row in tqdm(found, unit=" jobs", delay=1, leave=False, disable=None):
+            self.matched += 1
+            self.unknown -= {row.job_id, row.task_id}
+            if row.status in self.allowed:
+                yield row
+
+    def act(self) -> None:
+        act = self.requeuer.requeue if self.verb == "requeued" else self.requeuer.discard
+        for row in self.rows():
+            with suppress(RequeueError):
+                self.done += self.dry_run or act(row.job_id, row.generation, allowed=self.allowed)
+
+    def rehearse(self) -> None:
+        store = self.kit.need_failures()
+        groups = Counter(
+            (r.task_name, r.queue, obstacle(self.kit, r, store.message(r.job_id))) for r in self.rows()
+        )
+        self.done = groups.total()
+        self.facts["groups"] = [
+            {"task": t, "queue": q, "obstacle": o, "jobs": n} for (t, q, o), n in groups.items()
+        ]
+        self.lines += [f"  {n:,} of {t} to the queue {q}: {o or 'ready'}" for (t, q, o), n in groups.items()]
+
+    def start_batch(self, rate: float) -> None:
+        members = ((row.job_id, row.generation) for row in self.rows())
+        batch, self.done = batches.start(
+            self.kit, members, rate, user(), self.where.task or "From the terminal"
+        )
+        if batch:
+            self.facts["batch"] = batch.id
+            self.lines.append(
+                f"A dispatcher sends them at {rate:g} a second. To follow it: retrykit batches {batch.id}"
+            )
+
+    def report(self) -> None:
+        skipped, trouble = self.matched - self.done, self.requeuer.trouble
+        if self.as_json:
+            counts = {
+                "dry_run": self.dry_run,
+                "matched": self.matched,
+                self.verb: self.done,
+                "skipped": skipped,
+            }
+            say_json(counts | {"unknown_ids": sorted(self.unknown), "not_sent_because": trouble} | self.facts)
+        else:
+            tense = "would be " if self.dry_run else "will be " if "batch" in self.facts else ""
+            say("\n".join([f"{jobs(self.done)} {tense}{self.verb}.", *self.lines]))
+        problems = [f"No job matches the id {id_!r}." for id_ in sorted(self.unknown)]
+        if skipped:
+            problems.append(
+                f"{jobs(skipped)} skipped: only a row that is {' or '.join(self.allowed)} can be {self.verb}."
+            )
+        if trouble:
+            problems.append(f"Not all were sent ({trouble}); a dispatcher will send them.")
+        if problems:
+            raise click.ClickException(" ".join(problems))
+
+
+_all_option = click.option("--all", "everything", is_flag=True, help="Every failed job.")
+
+
+@click.command()
+@filter_options
+@_all_option
+@click.option(
+    "--rate", type=batches.check_rate, metavar="N", help="Jobs a second, as a batch that brakes itself."
+)
+@click.option("--force", is_flag=True, help="Also send a requeued job again, if the broker lost its message.")
+@dry_run_option
+@json_option
+@click.pass_obj
+def requeue(app: Celery, /, rate: float | None, force: bool, **options: Any) -> None:
+    """Send failed jobs again, each with a fresh set of attempts."""
+    if rate and force:
+        raise click.UsageError("A paced requeue takes only failed jobs, so --force cannot apply.")
+    allowed = (Status.FAILED,) if rate else ONE_BY_ONE if force else (Status.FAILED, Status.RECOVERED)
+    deed = _Deed(app, "requeued", allowed, options)
+    if deed.dry_run:
+        deed.rehearse()
+    elif rate:
+        deed.start_batch(rate)
+    else:
+        deed.act()
+    deed.report()
+
+
+@click.command()
+@filter_options
+@_all_option
+@dry_run_option
+@json_option
+@click.pass_obj
+def discard(app: Celery, /, **options: Any) -> None:
+    """Give failed jobs up for good."""
+    deed = _Deed(app, "discarded", ONE_BY_ONE, options)
+    deed.act()
+    deed.report()
+
+
+COMMANDS = (requeue, discard)

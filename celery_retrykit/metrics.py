@@ -1,0 +1,107 @@
+"""Prometheus metrics, which the METRICS setting turns on. No label holds an id, a key or an error."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from collections import Counter as Tally
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from billiard.process import current_process
+from prometheus_client import CollectorRegistry, Counter, multiprocess, start_http_server, values
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from celery_retrykit.jobs.breakers import breakers, policies_by_breaker
+from celery_retrykit.jobs.census import take_census
+from celery_retrykit.jobs.kit import Kit
+from celery_retrykit.log import logger
+from celery_retrykit.policy.context import RetryContext
+from celery_retrykit.policy.listeners import RetryListener
+
+_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+_REFRESH = 5.0
+
+
+@cache
+def _counters() -> dict[str, Counter]:
+    """Made at their first use, by which time a worker has chosen where they are kept."""
+    return {
+        "attempts": Counter("retrykit_attempts", "Attempts that ended.", ["task", "outcome"]),
+        "retries": Counter("retrykit_retries", "Retries that were scheduled.", ["task"]),
+        "give_ups": Counter("retrykit_give_ups", "Jobs that gave up.", ["task", "reason"]),
+    }
+
+
+class Counting(RetryListener):
+    def on_success(self, context: RetryContext) -> None:
+        _counters()["attempts"].labels(context.task_name, "succeeded").inc()
+
+    def on_error(self, context: RetryContext) -> None:
+        _counters()["attempts"].labels(context.task_name, "failed").inc()
+
+    def on_retry(self, context: RetryContext) -> None:
+        _counters()["retries"].labels(context.task_name).inc()
+
+    def on_give_up(self, context: RetryContext) -> None:
+        _counters()["give_ups"].labels(context.task_name, context.reason).inc()
+
+
+def share_between_processes() -> None:
+    """Before the first fork: keep counters in files, so that the main process can add up its children's."""
+    if _FOLDER in os.environ:
+        return
+    folder = os.environ[_FOLDER] = tempfile.mkdtemp(prefix="retrykit-metrics-")
+    owner = os.getpid()
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
+    # By its place in the pool, a child takes over the file of the one that it replaces.
+    in_files: Any = values.MultiProcessValue
+    values.ValueClass = in_files(lambda: getattr(current_process(), "index", "main"))
+
+
+class Endpoint(Collector):
+    """Serves the counters, and gauges that `refresh` reads from the stores, so that a scrape does no I/O."""
+
+    def __init__(self, kit: Kit, host: str, port: int) -> None:
+        self.kit, self.address = kit, (host, port)
+        self._gauges: list[GaugeMetricFamily] = []
+        self._server: Any = None
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        return iter(self._gauges)
+
+    def refresh(self) -> float:
+        self._server = self._server or self._serve()
+        try:
+            self._gauges = self._read()
+        except Exception:
+            self._gauges = []  # absent, rather than stale
+            raise
+        return _REFRESH
+
+    def _serve(self) -> Any:
+        registry = CollectorRegistry()
+        from_files: Any = multiprocess.MultiProcessCollector
+        from_files(registry)
+        registry.register(self)
+        server = start_http_server(self.address[1], self.address[0], registry)
+        logger.info("Serving metrics on %s:%s", *self.address)
+        return server
+
+    def _read(self) -> list[GaugeMetricFamily]:
+        census, known = take_census(self.kit), policies_by_breaker(self.kit)
+        states = GaugeMetricFamily("retrykit_breakers", "Breakers in each state.", labels=["name", "state"])
+        counts = Tally({(name, state): 0 for name in known for state in ("closed", "open", "half_open")})
+        counts.update((b.name if b.name in known else "other", b.state) for b in breakers(self.kit.app))
+        for labels, count in counts.items():
+            states.add_metric(labels, count)
+        return [
+            GaugeMetricFamily("retrykit_waiting_jobs", "Jobs parked until their next run.", census.waiting),
+            GaugeMetricFamily("retrykit_held_jobs", "Jobs that guards hold.", census.held),
+            GaugeMetricFamily(
+                "retrykit_lateness_seconds", "How overdue the longest due job is.", census.lateness
+            ),
+            states,
+        ]

@@ -1,0 +1,110 @@
+"""The batch store: requeues of many rows, which a dispatcher carries out over time."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple, Protocol
+
+BATCH_FORMAT = 1
+
+
+class BatchStatus(StrEnum):
+    #: The first few jobs are out, and their first attempt is awaited.
+    TRYING = "trying"
+    RUNNING = "running"
+    PAUSED = "paused"
+    #: Every job is sent.
+    DONE = "done"
+    CANCELLED = "cancelled"
+
+
+MOVING = (BatchStatus.TRYING, BatchStatus.RUNNING)
+
+
+class Heard(NamedTuple):
+    """How the first attempts of a batch's jobs went."""
+
+    ok: int = 0
+    failed: int = 0
+    throttled: int = 0
+
+    def since(self, earlier: Sequence[int]) -> "Heard":
+        return Heard(*(now - then for now, then in zip(self, earlier, strict=True)))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Batch:
+    id: str
+    revision: int = 0
+    status: str
+    #: Why it is paused.
+    note: str = ""
+    title: str
+    by: str
+    created: float
+    #: Jobs a second. None sends them as fast as it can, and watches nothing.
+    rate: float | None
+    total: int = 0
+
+    #: The rate now: lower than `rate` after a 429.
+    pace: float = 0.0
+    #: The position of the last member that was dealt with.
+    cursor: int = 0
+    sent: int = 0
+    #: When the next step is due or, during one, when its lease ends.
+    next_at: float = 0.0
+    #: `heard` when the jobs' health was last judged, and when the pace was last changed.
+    judged: tuple[int, int, int] = (0, 0, 0)
+    paced: tuple[int, int, int] = (0, 0, 0)
+    paced_at: float = 0.0
+    #: `sent` and the sum of `heard` when the batch was started or resumed.
+    sent_before: int = 0
+    heard_before: int = 0
+    #: When it began to wait for its jobs.
+    stalled_since: float | None = None
+    format_version: int = BATCH_FORMAT
+
+    # Workers write these two with `hear`; `save` leaves them alone.
+    heard: Heard = field(default_factory=Heard)
+    last_error: str = ""
+
+
+class Member(NamedTuple):
+    position: int
+    job_id: str
+    #: The row's generation when it was chosen.
+    generation: int
+
+
+class Share(NamedTuple):
+    """The members of a batch whose rows are now alike."""
+
+    was_sent: bool
+    status: str
+    exception_type: str
+    jobs: int
+
+
+class BatchStore(Protocol):
+    def create(self, batch: Batch, members: Iterable[tuple[str, int]]) -> int:
+        """Store a batch of these job ids and generations, and return how many they are."""
+
+    def get(self, batch_id: str) -> Batch | None: ...
+
+    def save(self, batch: Batch) -> bool:
+        """Store it as the next revision, if the stored one is still `batch.revision`."""
+
+    def hear(self, batch_id: str, outcome: str, error: str) -> None:
+        """Count one first attempt. `outcome` is a field of Heard."""
+
+    def moving(self) -> list[Batch]: ...
+
+    def latest(self, limit: int) -> list[Batch]:
+        """Those that are not over, and then the newest."""
+
+    def members(self, batch_id: str, after: int, limit: int) -> list[Member]: ...
+
+    def shares(self, batch_id: str) -> list[Share]: ...
+
+    def prune(self, before: float) -> None:
+        """Delete some of the batches that were created before then, and are over."""

@@ -1,0 +1,84 @@
+"""The first page for whoever is on call."""
+
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from django.contrib import admin
+from django.http import HttpRequest, HttpResponse
+from django.urls import path
+from django.utils import timezone
+
+from celery_retrykit.jobs import dispatcher
+from celery_retrykit.jobs.breakers import breakers
+from celery_retrykit.jobs.census import take_census
+from celery_retrykit.jobs.kit import get_kit
+from celery_retrykit.policy.durations import in_words
+from celery_retrykit.stores.batches import MOVING, BatchStatus
+from django_retrykit.admin import charts, incidents, pages
+from django_retrykit.models import FailedJob, Overview
+from django_retrykit.stores.statistics import FAILURES, RETRIES, Statistics
+
+_Base = admin.ModelAdmin[Overview] if TYPE_CHECKING else admin.ModelAdmin
+
+#: The minutes in each of a chart's bars, and how many bars it has.
+_SPANS = {"hour": (1, 60), "day": (20, 72), "week": (120, 84)}
+_MOST_SHOWN = 5
+_LATE = 30.0
+
+
+def view(site: admin.AdminSite, request: HttpRequest) -> HttpResponse:
+    pages.require(request)
+    kit, causes = get_kit(), incidents.causes()
+    troubles: list[str] = []
+    context: dict[str, Any] = {}
+    with pages.reaching("the waiting jobs", troubles):
+        census = context["census"] = take_census(kit)
+        context["open_breakers"] = sum(status.state != "closed" for status in breakers())
+        if not dispatcher.is_alive(kit):
+            troubles.append(
+                "No dispatcher is alive, so waiting jobs and requeues are not being sent. Start a worker."
+            )
+        elif census.lateness > _LATE:
+            troubles.append(f"Waiting jobs are up to {in_words(census.lateness)} overdue.")
+    unfinished = [batch for batch in kit.batches.latest(20) if batch.status in (*MOVING, BatchStatus.PAUSED)]
+    return pages.page(
+        site,
+        request,
+        "overview",
+        "Overview",
+        troubles=troubles,
+        failed=sum(cause.count for cause in causes),
+        causes=incidents.described(causes[:_MOST_SHOWN]),
+        more_causes=len(causes[_MOST_SHOWN:]),
+        batches=unfinished,
+        chart=_chart(request.GET.get("span", "")),
+        **context,
+    )
+
+
+def _chart(span: str) -> dict[str, Any]:
+    span = span if span in _SPANS else "hour"
+    minutes, count = _SPANS[span]
+    series = Statistics(FailedJob.objects.db).series([RETRIES, FAILURES], minutes, count)
+    top = charts.round_top(series[RETRIES] + series[FAILURES])
+    return {
+        "span": span,
+        "spans": list(_SPANS),
+        "count": count,
+        "per": "minute" if minutes == 1 else in_words(minutes * 60),
+        "top": top,
+        "half": top // 2,
+        "times": [timezone.now() - timedelta(minutes=minutes * count * part / 4) for part in (4, 3, 2, 1, 0)],
+        "series": [(key, sum(series[key]), charts.bars(series[key], top)) for key in (RETRIES, FAILURES)],
+    }
+
+
+class OverviewAdmin(_Base):  # type: ignore[valid-type,misc]
+    """A menu entry, and nothing more."""
+
+    def get_model_perms(self, request: HttpRequest) -> dict[str, bool]:
+        return {"view": pages.may(request, "view")}
+
+    def get_urls(self) -> list[Any]:
+        overview = self.admin_site.admin_view(lambda request: view(self.admin_site, request))
+        return [path("", overview, name="django_retrykit_overview_changelist")]
