@@ -1,0 +1,1 @@
+"""A shop that depends on flaky partners. `make demo` runs it."""
