@@ -1,6 +1,6 @@
 """Retry policies, a failure store and requeueing for Celery."""
 
-from celery_retrykit.inline import Retrier, retry
+from celery_retrykit.inline.retrier import Retrier, retry
 from celery_retrykit.jobs.breakers import breakers, force_breaker
 from celery_retrykit.jobs.requeue import RequeueError
 from celery_retrykit.jobs.waiting import waiting_jobs

@@ -10,10 +10,11 @@ from typing import Any
 from celery_retrykit.capture import capture, message_of, type_of
 from celery_retrykit.guards.gate import Gate
 from celery_retrykit.log import error_line, logger
-from celery_retrykit.policy.context import Attempt, RetryContext, active_context
+from celery_retrykit.policy.context import Attempt, RetryContext
 from celery_retrykit.policy.decision import Again, Decision, Failure, Reason, Stop, decide
 from celery_retrykit.policy.durations import in_words
 from celery_retrykit.policy.outcomes import BadResult, RetriesExhausted, Snooze
+from celery_retrykit.policy.retry_policy import RetryPolicy
 from celery_retrykit.redaction import Redactor
 from celery_retrykit.settings import Settings
 from celery_retrykit.text import one_line
@@ -25,21 +26,28 @@ HISTORY_MESSAGE_LIMIT = 400
 _rng = random.SystemRandom()
 
 
-class _Mask:
+class Mask:
     """Masks the secrets of one job, and of the job that it runs inside."""
 
+    _redactor: Redactor | None = None
+
     def __init__(
-        self, names: tuple[str, ...], arguments: Callable[[], Mapping[str, Any]], outer: RetryContext | None
-    ):
-        self.names, self.arguments, self.outer = names, arguments, outer
-        self.redactor: Redactor | None = None
+        self,
+        settings: Settings,
+        policy: RetryPolicy,
+        arguments: Callable[[], Mapping[str, Any]],
+        outer: RetryContext | None,
+    ) -> None:
+        """`arguments` gives the job's by name, and is called only if there is a text to mask."""
+        self._about = settings, policy, arguments, outer
 
     def __call__(self, text: str) -> str:
-        if self.redactor is None:
-            self.redactor = Redactor(self.names)
+        settings, policy, arguments, outer = self._about
+        if self._redactor is None:
+            self._redactor = Redactor(settings.REDACT + policy.redact)
             with suppress(Exception):  # an argument that cannot be read cannot be in the text either
-                self.redactor.learn(self.arguments())
-        return self.redactor.text(self.outer.mask(text) if self.outer and self.outer.mask else text)
+                self._redactor.learn(arguments())
+        return self._redactor.text(outer.mask(text) if outer and outer.mask else text)
 
 
 class Attempts:
@@ -51,14 +59,11 @@ class Attempts:
         self,
         context: RetryContext,
         settings: Settings,
-        arguments: Callable[[], Mapping[str, Any]],
         on_error: Callable[[BaseException], object] | None = None,
     ) -> None:
-        """`arguments` gives the job's by name, and is called only if there is an error to mask."""
         self.context = context
         self.listeners = settings.listeners + context.policy.listeners
         self.on_error = on_error
-        context.mask = _Mask(settings.REDACT + context.policy.redact, arguments, active_context.get())
 
     def guard_by(self, gate: Gate) -> None:
         self.gate = gate

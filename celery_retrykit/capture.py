@@ -18,6 +18,8 @@ TYPE_LIMIT = 255
 MESSAGE_LIMIT = 4 * 1024
 TRACEBACK_LIMIT = 32 * 1024
 
+_WRAPPERS = ("celery_retrykit.task.", "celery.app.")
+
 # What differs between two occurrences of one cause: addresses, and any word with a digit in it.
 _VARYING = re.compile(r"\b[a-z][a-z0-9+.-]{0,20}://\S+|[\w.+-]+@[\w.-]+|[\w.-]*\d[\w.-]*", re.IGNORECASE)
 
@@ -47,6 +49,14 @@ def message_of(error: BaseException, limit: int = MESSAGE_LIMIT) -> str:
         return clean(masked(str(error)), limit)
     except Exception:
         return "<the error's __str__ raised>"
+
+
+def drop_our_frames(error: BaseException) -> None:
+    """Start the error's traceback at the user's code."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and str(frames.tb_frame.f_globals.get("__name__")).startswith(_WRAPPERS):
+        frames = frames.tb_next
+    error.__traceback__ = frames
 
 
 def capture(error: BaseException) -> ErrorText:

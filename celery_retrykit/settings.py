@@ -4,10 +4,12 @@ import os
 import sys
 from collections.abc import Mapping
 from functools import cached_property
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Annotated, Any
 
-from celery import Celery, current_app
+from celery import Celery
+from celery._state import get_current_app  # `current_app` without its proxy
 from pydantic import AfterValidator, BeforeValidator
 
 from celery_retrykit.policy.durations import Duration, to_seconds
@@ -74,30 +76,43 @@ class Settings(Model):
 
 def django_settings() -> Any:
     """Django's settings in a Django project, and None in any other."""
-    if "django.conf" not in sys.modules and "DJANGO_SETTINGS_MODULE" not in os.environ:
-        return None
-    try:
-        from django.conf import settings
-    except ImportError:
-        return None
-    return settings if settings.configured or os.environ.get("DJANGO_SETTINGS_MODULE") else None
+    if (module := sys.modules.get("django.conf")) is None:
+        if not (os.environ.get("DJANGO_SETTINGS_MODULE") and find_spec("django")):
+            return None
+        module = import_module("django.conf")
+    return module.settings if module.settings.configured or os.environ.get("DJANGO_SETTINGS_MODULE") else None
 
 
-# Keyed by the identity of the dict, which the entry keeps alive, so override_settings is followed.
-_parsed: dict[int, tuple[object, Settings]] = {}
+class _Source:
+    """Finds an app's settings. Every inline call does, so nothing slow is looked up twice."""
+
+    def __init__(self, conf: Any) -> None:
+        self.conf = conf
+        self.is_in_config_object = "retrykit" not in conf.changes and conf.get("retrykit") is not None
+        self.changes = conf.changes
+        self.django: Any = None
+        self.raw: object = self
+        self.settings = Settings()
+
+    def read(self) -> Settings:
+        raw = self.conf.get("retrykit") if self.is_in_config_object else self.changes.get("retrykit")
+        if raw is None:
+            if self.django is None:
+                self.django = django_settings()
+            raw = getattr(self.django, "RETRYKIT", None)
+        if raw is not self.raw:  # by identity, which is how override_settings is followed
+            with blame("RETRYKIT"):
+                self.settings = Settings(**keywords({} if raw is None else raw))
+            self.raw = raw
+        return self.settings
 
 
 def get_settings(app: Celery | None = None) -> Settings:
-    raw = (app or current_app).conf.get("retrykit")
-    if raw is None:
-        raw = getattr(django_settings(), "RETRYKIT", None)
-    if (entry := _parsed.get(id(raw))) is None:
-        with blame("RETRYKIT"):
-            entry = raw, Settings(**keywords({} if raw is None else raw))
-        if len(_parsed) >= 32:
-            _parsed.clear()
-        _parsed[id(raw)] = entry
-    return entry[1]
+    app = get_current_app() if app is None else app
+    source: _Source | None = getattr(app, "retrykit_source", None)
+    if source is None or source.conf is not app.conf:
+        source = app.retrykit_source = _Source(app.conf)
+    return source.read()
 
 
 def get_policy(name: str = "default", app: Celery | None = None) -> RetryPolicy:

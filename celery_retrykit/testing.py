@@ -8,7 +8,7 @@ from typing import Any
 
 from celery import Task
 
-from celery_retrykit import inline
+from celery_retrykit.inline.call import skipped_waits
 from celery_retrykit.jobs.kit import Kit, get_kit
 from celery_retrykit.policy.context import Attempt
 from celery_retrykit.stores.memory import MemoryFailures
@@ -68,8 +68,8 @@ def run_task(task: Any, /, *args: Any, **kwargs: Any) -> TaskRun:
 def no_waits() -> Iterator[list[float]]:
     """Make `Retrier` and `@retry` skip their waits, which are added to the list that this yields."""
     waits: list[float] = []
-    inline.skipped_waits.append(waits)
+    skipped_waits.append(waits)
     try:
         yield waits
     finally:
-        inline.skipped_waits.pop()
+        skipped_waits.pop()

@@ -17,7 +17,12 @@ from django.core.management import call_command
 from partners import Partners
 
 HERE = Path(__file__).parent
-FAKEREDIS = "import sys, fakeredis; fakeredis.TcpFakeServer(('127.0.0.1', int(sys.argv[1]))).serve_forever()"
+FAKEREDIS = """
+import sys, fakeredis
+server = fakeredis.TcpFakeServer(("127.0.0.1", int(sys.argv[1])))
+server.RequestHandlerClass.disable_nagle_algorithm = True  # or each pipeline stalls for 40 ms
+server.serve_forever()
+"""
 
 
 def free_port(wanted: int = 0) -> int:

@@ -2,14 +2,19 @@
 
 import json
 import os
+import sys
 
-from celery import Celery
+from celery import Celery, signals
 
 SITE = json.loads(os.environ.get("RETRYKIT_TEST_SITE", "{}"))
 
 
+READY = "The worker is ready."
+
+
 def build(site):
-    app = Celery("tests", include=["tests.tasks", *(site.get("include", ()) if SITE else ())])
+    modules = [*site.get("tasks", ["tests.tasks"]), *site.get("include", ())]
+    app = Celery("tests", include=modules if SITE else ["tests.tasks"])
     app.conf.update(
         broker_url=site.get("broker", "memory://"),
         result_backend=site.get("backend"),
@@ -27,3 +32,4 @@ def build(site):
 
 if SITE:
     app = build(SITE)
+    signals.worker_ready.connect(lambda **_: print(READY, file=sys.__stdout__), weak=False)

@@ -1,9 +1,9 @@
 """Putting an envelope on the broker, and knowing that it is there."""
 
 import os
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from celery import Celery, signals
@@ -24,6 +24,18 @@ def bounded_options(app: Celery) -> dict[str, Any]:
     """Transport options under which no call to a broker that is down blocks for long."""
     patient = {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT / 2}
     return {**patient, **app.conf.broker_transport_options, "interval_start": 0, "interval_step": 0}
+
+
+def keep_one_client(channel: Any) -> None:
+    """kombu's Redis channel makes a client for each command, which costs more than the command."""
+    make = channel.conn_or_acquire
+    if not isinstance(make, partial):
+        with make() as client:
+            channel.conn_or_acquire = partial(_given_or, client)
+
+
+def _given_or(kept: Any, client: Any = None) -> AbstractContextManager[Any]:
+    return nullcontext(client or kept)
 
 
 class Publisher:
@@ -78,6 +90,8 @@ class Publisher:
         route, channel = envelope.route, None
         try:
             channel = connection.default_channel
+            if self.driver == "redis":
+                keep_one_client(channel)
             Producer(channel, auto_declare=False).publish(
                 envelope.body,
                 content_type=envelope.content_type,

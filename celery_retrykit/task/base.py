@@ -26,7 +26,12 @@ def _as_attempt(call: Callable[..., Any]) -> Callable[..., Any]:
         run = active_run.get()
         if run is None or run.entered or run.task.name != self.name:
             return call_plainly(self, lambda: call(self, *args, **kwargs))
-        return run.attempt(lambda: call(self, *args, **kwargs))
+        try:
+            return run.attempt(lambda: call(self, *args, **kwargs))
+        except Retry as signal:
+            # Celery formats and copies every frame, and those between here and the signal say nothing.
+            signal.__traceback__ = None
+            raise
 
     return attempt
 

@@ -12,8 +12,8 @@ from celery import Task
 from celery.exceptions import Ignore, Reject, Retry
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
-from celery_retrykit.attempts import Attempts
-from celery_retrykit.capture import capture, rebuild
+from celery_retrykit.attempts import Attempts, Mask
+from celery_retrykit.capture import capture, drop_our_frames, rebuild
 from celery_retrykit.jobs.arguments import parameters_of
 from celery_retrykit.jobs.envelope import Envelope, route_to
 from celery_retrykit.jobs.feedback import report_first_attempt
@@ -45,7 +45,10 @@ class Run:
         self.skipped = skipped
         self.header = envelope.header()
         self.context = self._restore_context()
-        self.attempts = Attempts(self.context, kit.settings, self._named_arguments, self._handler("on_error"))
+        self.context.mask = Mask(
+            kit.settings, self.context.policy, self._named_arguments, active_context.get()
+        )
+        self.attempts = Attempts(self.context, kit.settings, self._handler("on_error"))
         self.conclusion = Conclusion(kit, task, envelope, self.header)
         self.entered = self.in_body = False
         #: A failure that is known before the body runs.
@@ -54,6 +57,8 @@ class Run:
         self.requested: Failure | None = None
         self.requested_envelope: Envelope | None = None
         self.outgoing: Outgoing | None = None
+        #: False where nothing would read the text of a retry's traceback, which is slow to make.
+        self.traceback_is_read = True
 
     def attempt(self, body: Callable[[], Any]) -> Any:
         """The life of an attempt. Returns or raises what Celery is to report."""
@@ -125,6 +130,7 @@ class Run:
                 self._leave_to_celery(signal)
             return None, self.requested or Failure(signal.exc or signal, RetryLater())
         except Exception as error:
+            drop_our_frames(error)
             asked_for = self.requested is not None and self.requested.error is error
             return None, self.requested if asked_for else Failure(error)
         finally:
@@ -168,7 +174,8 @@ class Run:
             envelope, time.time() + again.wait, "retry" if again.spends_attempt else "snooze"
         )
         signal = Retry(exc=error, when=round(again.wait, 3))
-        signal.__context__ = error
+        if self.traceback_is_read:
+            signal.__context__ = error
         raise signal
 
     def _announce(self, envelope: Envelope) -> None:

@@ -13,7 +13,7 @@ from celery.worker import state
 from redis import ResponseError
 
 from celery_retrykit.jobs.kit import Kit
-from celery_retrykit.jobs.publisher import bounded_options
+from celery_retrykit.jobs.publisher import bounded_options, keep_one_client
 from celery_retrykit.log import logger, warn_rarely
 from celery_retrykit.worker.courier import Courier
 from celery_retrykit.worker.redis_fetch import Fetcher
@@ -42,6 +42,7 @@ class Custody:
         if self._channel is not None:
             self._abandon(self._channel)
         self._channel, self._fetcher = channel, None
+        keep_one_client(channel)
         channel.basic_ack = partial(self._ack, channel)
         channel.basic_reject = partial(self._reject, channel)
         channel.qos.restore_unacked = partial(self._abandon, channel)

@@ -36,7 +36,9 @@ def strategy(task: Task, app: Celery, consumer: Any, **options: Any) -> Any:
     """Celery's strategy, with RetryRequest mixed into whatever Request class the task names."""
     own = symbol_by_name(task.Request)
     bases = (own,) if issubclass(own, RetryRequest) else (RetryRequest, own)
-    task.Request = type(own.__name__, bases, {"courier": consumer.retrykit_courier})
+    task.Request = type(
+        own.__name__, bases, {"courier": consumer.retrykit_courier, "is_custom": own is not RetryRequest}
+    )
     try:
         return default(task, app, consumer, **options)
     finally:
@@ -52,13 +54,17 @@ def envelope_of(app: Celery, message: Any, headers: dict[str, Any]) -> Envelope:
 
 class RetryRequest(Request):  # type: ignore[misc]
     courier: Courier
+    is_custom: bool
     _decided = _stopped_on_purpose = False
 
     def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(message, *args, **kwargs)
         # For Celery's message protocol 1, `headers` has what the body says.
         envelope = envelope_of(self.app, message, kwargs.get("headers") or message.headers)
-        self.arrival = Arrival(envelope, bool(self.delivery_info.get("redelivered")), os.getpid())
+        reads_tracebacks = self.is_custom or bool(self.eventer and self.eventer.enabled)
+        self.arrival = Arrival(
+            envelope, bool(self.delivery_info.get("redelivered")), os.getpid(), reads_tracebacks
+        )
         # In a copy of the properties: a new key in the request itself would become a header.
         self.request_dict["properties"] = {**self.request_dict["properties"], ARRIVAL: self.arrival}
 

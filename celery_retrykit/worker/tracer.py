@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
-from celery import Task, states
-from celery.app.trace import TraceInfo, trace_ok_t
+from celery import Task, signals, states
+from celery.app.trace import TraceInfo, task_has_custom, trace_ok_t
+from celery.backends.base import DisabledBackend
 from celery.exceptions import (
     BackendError,
     Ignore,
@@ -47,6 +48,8 @@ class Arrival:
     envelope: Envelope
     redelivered: bool
     main_pid: int
+    #: The main process sends events, or has a Request class of the user's.
+    reads_tracebacks: bool
 
     @property
     def starts_key(self) -> str:
@@ -67,6 +70,8 @@ class Crashed(Exception):
 class GuardedTracer:
     def __init__(self, task: Task, trace: Any) -> None:
         self.task, self.trace = task, trace
+        self.has_on_retry = bool(task_has_custom(task, "on_retry"))
+        self.stores_results = not isinstance(task.backend, DisabledBackend)
 
     def __call__(self, task_id: str, args: Any, kwargs: Any, request: Any = None) -> Any:
         properties = dict((request or {}).get("properties") or {})
@@ -87,6 +92,8 @@ class GuardedTracer:
         kit = get_kit(self.task.app)
         with Run(kit, self.task, arrival.envelope) as run:
             outgoing: Outgoing | None
+            listened_to = self.has_on_retry or self.stores_results or signals.task_retry.receivers
+            run.traceback_is_read = bool(listened_to or arrival.reads_tracebacks)
             if (due := run.header.not_before) and due > time.time():
                 answer = _answer(Ignore())
                 outgoing = Outgoing(run.envelope.with_headers(run.header.but(not_before=None)), due)
@@ -119,6 +126,8 @@ class GuardedTracer:
         else:
             if answer.info and answer.info.state == states.FAILURE:
                 problem = _failure_outside(run, answer)
+            elif answer.info and answer.info.state == states.RETRY:
+                answer.retval.tb = None  # 50 KB to pickle; hooks and signals have seen it, and its text stays
         return answer, run.finish(problem, outage=problem is not None and self._is_outage(problem, call[3]))
 
     def _is_outage(self, error: BaseException, request: dict[str, Any]) -> bool:
@@ -148,7 +157,8 @@ def _answer(error: Exception) -> Any:
     try:
         raise error
     except Exception:
-        return trace_ok_t(ExceptionInfo(), TraceInfo(states.IGNORED, error), 0.0, None)
+        info = ExceptionInfo()
+    return trace_ok_t(info, TraceInfo(states.IGNORED, error), 0.0, None)
 
 
 def _is_ours_to_count(error: BaseException, arrival: Arrival) -> bool:

@@ -33,7 +33,7 @@ def alerts(site):
 
 def handle_in_the_browser(site, partners, size):
     """Stage it, deliver everything from the overview, and return what the partner saw of the paced requeue."""
-    site.worker(concurrency=4, loglevel="INFO" if size < 500 else "ERROR", wait=size < 500)
+    site.worker(concurrency=4, loglevel="INFO" if size < 500 else "ERROR")
     stage(site, partners, size)
     site.until(lambda: alerts(site) == [("422", "opened"), ("503", "opened")])
     partners.down.clear()

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from uuid import uuid4
 
+import psutil
 from django.core.management import call_command
 from django.db import connections
 from django.test import override_settings
@@ -15,6 +16,7 @@ from django.test import override_settings
 from celery_retrykit.jobs import kit as kits
 from celery_retrykit.stores.failures import RowFilter
 from tests import project
+from tests.project import READY
 from tests.support.needs import until
 from tests.support.servers import kill_tree
 
@@ -47,6 +49,10 @@ class Process:
         until(lambda: text in self.log() or not self.alive(), 60, self.log)
         assert text in self.log(), self.log()
         return self
+
+    def family(self):
+        main = psutil.Process(self.pid)
+        return [main, *main.children(recursive=True)]
 
     def stop(self):
         self.process.terminate()
@@ -138,7 +144,7 @@ class Site:
         worker = self.celery(
             "worker", "-l", loglevel, "-c", str(concurrency), "-Q", queues, *quick, *pool, *options
         )
-        return worker.wait_for(" ready.") if wait else worker
+        return worker.wait_for(READY) if wait else worker
 
     def logs(self):
         return "\n".join(process.log()[-6000:] for process in self.processes)

@@ -1,0 +1,1 @@
+"""Measurements beside stock Celery and other peers. docs/benchmarks.md has the results."""

@@ -1,0 +1,77 @@
+"""one dispatcher sending 3,000 due jobs to Redis, with other jobs parked for later"""
+
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from uuid import uuid4
+
+from django.db import connection
+
+from benchmarks.harness import OURS, plain_redis, say, site_for, spread
+from celery_retrykit.jobs.dispatcher import dispatch_due
+from celery_retrykit.jobs.envelope import compose
+from celery_retrykit.jobs.sending import Outgoing
+from celery_retrykit.stores.parking import Parked
+from celery_retrykit.stores.redis_parking import LUA_PARKING, label_of
+from tests import tasks
+from tests.support import ledger, servers
+from tests.support.site import Site, sqlite
+
+DUE, LATER = 3000, 1_000_000
+
+FILL_REDIS = (
+    LUA_PARKING + "for i = ARGV[1], ARGV[1] + 9999 do park(redis.sha1hex(i), ARGV[2], ARGV[3], 9000 + i) end"
+)
+FILL_TABLE = """
+INSERT INTO django_retrykit_parkedjob ({key}, token, task_id, task_name, why, due, lease, format_version, message)
+WITH RECURSIVE n(i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < 999)
+SELECT {unique}, token, task_id, task_name, why, due + a.i * 1000 + b.i, lease, format_version, message
+FROM django_retrykit_parkedjob, n a, n b
+"""
+
+
+def fill(site: Site, job: Parked) -> None:
+    if not site.kit.database:
+        for start in range(0, LATER, 10_000):
+            site.kit.redis.eval(
+                FILL_REDIS, 6, *site.kit.redis_parking.redis_keys, start, label_of(job), job.message
+            )
+        return
+    site.kit.parking[0].park(job, 9000)
+    number = "1000000 + a.i * 1000 + b.i"
+    unique = f"CAST({number} AS TEXT)" if connection.vendor != "mysql" else number
+    with connection.cursor() as cursor:
+        cursor.execute(FILL_TABLE.format(key=connection.ops.quote_name("key"), unique=unique))
+        cursor.execute(f"ANALYZE {'TABLE ' * (connection.vendor == 'mysql')}django_retrykit_parkedjob")
+
+
+def rate(site: Site, job: Parked) -> float:
+    store = site.kit.parking[0]
+    for _ in range(DUE):
+        store.park(replace(job, key=uuid4().hex), 0)
+    started = time.monotonic()
+    while dispatch_due(site.kit, store) == 0:
+        pass
+    seconds = time.monotonic() - started
+    assert site.kit.redis.llen(site.queue) == DUE
+    site.kit.redis.delete(site.queue)
+    return DUE / seconds
+
+
+def main() -> None:
+    for name in ("Redis", "SQLite", "PostgreSQL", "MariaDB"):
+        with ExitStack() as stack:
+            database = sqlite(ledger.folder()) if name == "SQLite" else None
+            if name in ("PostgreSQL", "MariaDB"):
+                database = stack.enter_context(getattr(servers, name)()).database()
+            settings = {"PARKING": "database" if database else "redis"}
+            redis = stack.enter_context(plain_redis())
+            site = stack.enter_context(site_for(OURS, redis, database=database, retrykit=settings))
+            job = Outgoing(compose(tasks.play, str(uuid4()), (), {}), 0).parked()
+            alone = spread([rate(site, job) for _ in range(3)], 0)
+            fill(site, job)
+            assert site.kit.parking[0].count() >= LATER
+            say(
+                f"{name}: jobs a second",
+                f"{alone}; beside a million, {spread([rate(site, job) for _ in range(3)], 0)}",
+            )

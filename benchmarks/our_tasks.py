@@ -1,0 +1,27 @@
+from typing import Any
+
+from celery import shared_task, signals
+
+from benchmarks import bodies
+from celery_retrykit import RetryTask
+
+GUARDS = {"breaker": True, "budget": True, "concurrency": {"limit": 100}, "idempotency": True}
+
+
+def work(self: Any, failures: int) -> None:
+    bodies.fail_then_succeed(self.request.retries, failures)
+
+
+def define(name: str, body: Any, bind: bool = False, **policy: Any) -> None:
+    shared_task(name=name, base=RetryTask, bind=bind, policy=policy)(body)
+
+
+define("work", work, True, max_attempts=None, backoff="10ms")
+for guard, options in GUARDS.items():
+    define(f"work.{guard}", work, True, **{guard: options})
+define("work.once", work, True, idempotency={"key": "failures"})
+define("wait", bodies.fail_and_count, backoff=3000)
+define("fresh", bodies.note_start)
+define("call", bodies.call_partner, max_attempts=4, backoff=1, breaker={"key": "partner", "open_for": "2s"})
+define("occupy", bodies.occupy, concurrency={"limit": 3})
+signals.task_failure.connect(lambda **_: bodies.counters.incr("exhausted"), weak=False)

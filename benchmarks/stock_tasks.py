@@ -1,0 +1,19 @@
+from typing import Any
+
+from celery import shared_task, signals
+
+from benchmarks import bodies
+
+RETRYING: dict[str, Any] = {"autoretry_for": (OSError,), "acks_late": True}
+
+
+@shared_task(name="work", bind=True, max_retries=None, default_retry_delay=0.01, **RETRYING)
+def work(self: Any, failures: int) -> None:
+    bodies.fail_then_succeed(self.request.retries, failures)
+
+
+shared_task(name="wait", default_retry_delay=3000, **RETRYING)(bodies.fail_and_count)
+shared_task(name="fresh")(bodies.note_start)
+shared_task(name="call", max_retries=3, default_retry_delay=1, **RETRYING)(bodies.call_partner)
+shared_task(name="occupy")(bodies.occupy)
+signals.task_failure.connect(lambda **_: bodies.counters.incr("exhausted"), weak=False)

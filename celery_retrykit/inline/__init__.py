@@ -1,0 +1,1 @@
+"""Retrying in place, with no broker: `Retrier` and `@retry`."""

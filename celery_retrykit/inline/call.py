@@ -1,0 +1,173 @@
+"""One call of a Retrier."""
+
+import functools
+import inspect
+import time
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, cast
+
+from celery_retrykit.attempts import Attempts, Mask
+from celery_retrykit.guards.gate import Gate, posts_for
+from celery_retrykit.jobs.kit import get_kit
+from celery_retrykit.policy.context import RetryContext, active_context
+from celery_retrykit.policy.decision import Again, Failure, Reason, Stop
+from celery_retrykit.policy.outcomes import BadResult, BreakerOpen
+from celery_retrykit.policy.references import load, load_function
+from celery_retrykit.policy.retry_policy import RetryPolicy
+from celery_retrykit.redaction import Redactor, by_name, positional_names
+from celery_retrykit.settings import Settings
+
+Handler = Callable[..., Any] | str
+
+#: While this holds a list, waits are added to it instead of being slept. See `testing.no_waits`.
+skipped_waits: list[list[float]] = []
+
+
+class Plan:
+    """What a Retrier does under one set of settings."""
+
+    def __init__(
+        self, settings: Settings, policy: RetryPolicy, recover: Handler | None, on_error: Handler | None
+    ):
+        self.settings, self.policy = settings, policy
+        self.recover, self.on_error = load(recover), load_function(on_error) if on_error else None
+        #: Nothing needs to hear of an attempt that succeeds.
+        self.is_quiet = not (
+            settings.listeners or policy.listeners or policy.has_guards or policy.retry_on_result
+        )
+
+
+class Call:
+    """Its context is the current one until `close`. A quiet call does its bookkeeping only once it fails."""
+
+    #: The seconds of waiting that `testing.no_waits` has skipped.
+    skipped = 0.0
+    ending: tuple[Stop, Failure] | None = None
+    gate: Gate | None = None
+
+    def __init__(
+        self, plan: Plan, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ):
+        self.plan, self.args, self.kwargs = plan, args, kwargs
+        self.is_quiet = plan.is_quiet
+        self.context = context = RetryContext(plan.policy, _name_of(function), time.time())
+        outer = active_context.get()
+        context.mask = Mask(
+            plan.settings,
+            plan.policy,
+            lambda: by_name(positional_names(_signature_of(function)), args, kwargs),
+            outer,
+        )
+        if outer:
+            context.budgets = outer.budgets
+        if not plan.is_quiet and plan.policy.has_guards:
+            self._guard(_signature_of(function))
+        self.token = active_context.set(context)
+        if not plan.is_quiet:
+            self.attempts.start()
+
+    @functools.cached_property
+    def attempts(self) -> Attempts:
+        on_error, args, kwargs = self.plan.on_error, self.args, self.kwargs
+        return Attempts(
+            self.context,
+            self.plan.settings,
+            (lambda error: on_error(error, *args, **kwargs)) if on_error else None,
+        )
+
+    def _guard(self, signature: inspect.Signature) -> None:
+        kit, policy = get_kit(), self.plan.policy
+        policy.check_keys(signature)
+        redactor = Redactor(kit.settings.REDACT + policy.redact)
+        posts = posts_for(
+            self.context, kit.guards or kit.local_guards, signature, self.args, self.kwargs, redactor
+        )
+        self.gate = Gate(posts, self.attempts.listeners)
+        self.attempts.guard_by(self.gate)
+
+    def may_run(self) -> bool:
+        gate = self.gate
+        if gate and not self.ending and gate.enter(first=self.context.last_error is None):
+            self._stop_at_the_breaker(gate)
+        return self.ending is None
+
+    def returned(self, result: object) -> float | None:
+        """None if the result is the call's answer. Otherwise, the seconds to sleep."""
+        if self.is_quiet and self.context.asked is None:
+            return None
+        if failure := self.attempts.judge(result):
+            return self.failed(failure)
+        self._succeed()
+        return None
+
+    def _succeed(self) -> None:
+        if self.gate:
+            self.gate.leave(failed=False)
+        self.attempts.succeed()
+
+    def failed(self, failure: Failure) -> float:
+        """Decide what follows, and return the seconds to sleep before it."""
+        decision = self.attempts.decide(failure, time.time() + self.skipped, self._veto)
+        if isinstance(decision, Stop):
+            self.ending = self.ending or (decision, failure)
+            return 0.0
+        self.attempts.retry(decision, failure.error)
+        if not decision.spends_attempt:
+            self.context.held += decision.wait
+        if not skipped_waits:
+            return decision.wait
+        skipped_waits[-1].append(decision.wait)
+        self.skipped += decision.wait
+        return 0.0
+
+    def end(self) -> Any:
+        assert self.ending
+        stop, failure = self.ending
+        if self.attempts.accepts(failure):
+            self._succeed()
+            return cast(BadResult, failure.error).result
+        error = self.attempts.give_up(stop, failure.error)
+        if self.plan.recover is None or stop.discard:
+            raise error
+        return self.plan.recover(error, *self.args, **self.kwargs)
+
+    def close(self) -> None:
+        try:
+            if self.gate:
+                self.gate.leave()
+            if not self.is_quiet:
+                self.attempts.close()
+        finally:
+            active_context.reset(self.token)
+
+    def _veto(self, again: Again) -> Stop | None:
+        """No sleep before a retry that the breaker would refuse, or that a budget does not cover."""
+        if (gate := self.gate) and gate.shut_for > again.wait:
+            return self._stop_at_the_breaker(gate)
+        answers = (budget.ask("admit") for budget in self.context.budgets)
+        return (
+            Stop(Reason.EXHAUSTED) if any(answer and answer.word == "refused" for answer in answers) else None
+        )
+
+    def _stop_at_the_breaker(self, gate: Gate) -> Stop:
+        error = BreakerOpen(f"{gate.post('breaker')} is open")
+        error.__cause__ = self.context.last_error
+        self.ending = Stop(Reason.GAVE_UP), Failure(error, ran=False)
+        return self.ending[0]
+
+
+def _name_of(function: Any) -> str:
+    if type(function) is FunctionType:
+        return f"{function.__module__}.{function.__qualname__}"
+    while isinstance(function, functools.partial):
+        function = function.func
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return f"{getattr(named, '__module__', None) or 'builtins'}.{named.__qualname__}"
+
+
+def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # many built-in functions have none
+        return inspect.signature(lambda *args, **kwargs: None)

@@ -1,0 +1,58 @@
+"""The tasks of chaos.py. What each attempt does follows from the seed."""
+
+import os
+import random
+import signal
+import time
+
+from celery import shared_task
+from celery.worker.request import Request
+
+from celery_retrykit import GiveUp, RetryTask, Snooze, current_context
+from celery_retrykit.worker import redis_custody
+from celery_retrykit.worker.request import RetryRequest
+from tests.project import SITE
+from tests.support import ledger
+
+GUARDS = {
+    "plain": {},
+    "breaker": {"breaker": {"open_for": "300ms"}},
+    "budget": {"budget": {"ratio": 0.5, "min_per_second": 5}},
+    "concurrency": {"concurrency": {"limit": 2, "key": lambda number, seed: number % 10}},
+    "idempotency": {"idempotency": True},
+}
+WEIGHTS = {"succeed": 620, "fail": 340, "snooze": 20, "give up": 10, "kill": 5, "exit": 5}
+
+
+def play(number, seed):
+    context = current_context()
+    rng = random.Random(f"{seed} {number} {context.attempt} {context.state}")
+    (step,) = rng.choices(list(WEIGHTS), list(WEIGHTS.values()))
+    ledger.write(SITE["queue"], job=number, event="started")
+    time.sleep(rng.uniform(0, 0.02))
+    match step:
+        case "fail":
+            raise OSError("boom")
+        case "snooze":
+            context.state["snoozes"] = context.state.get("snoozes", 0) + 1
+            raise Snooze(0.3)
+        case "give up":
+            raise GiveUp
+        case "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "exit":
+            os._exit(3)
+    ledger.write(SITE["queue"], job=number, event="succeeded")
+
+
+for name, guard in GUARDS.items():
+    policy = {"max_attempts": 4, "backoff": {"type": "random", "min": 0, "max": 0.4}, **guard}
+    shared_task(name=f"chaos.{name}", base=RetryTask, policy=policy)(play)
+
+match SITE["without"]:
+    case "late-ack":
+        RetryRequest.on_accepted = lambda self, *args: (Request.on_accepted(self, *args), self.acknowledge())
+    case "atomic-fetch":
+        redis_custody._can_fetch_atomically = lambda channel: False
+    case "crash-count":
+        RetryRequest.on_failure = Request.on_failure
