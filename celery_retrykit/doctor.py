@@ -15,7 +15,7 @@ from celery_retrykit.log import error_line
 from celery_retrykit.policy.durations import in_words
 from celery_retrykit.stores import redis_client
 from celery_retrykit.task.options import policy_of
-from celery_retrykit.task.startup import problems, retry_tasks
+from celery_retrykit.task.startup import doubts, problems, retry_tasks
 
 RECOMMENDED_VISIBILITY = 60
 _SHORTEST_VISIBILITY = 3
@@ -43,7 +43,7 @@ def examine(app: Celery) -> list[Finding]:
         "the database": _database,
         "the stores": _backlog,
     }
-    findings: list[Finding] = []
+    findings = [Finding("warning", *doubt) for doubt in doubts(app)]
     for subject, check in checks.items():
         try:
             findings.extend(check(kit))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from celery_retrykit.testing import no_waits, run_task
+from celery_retrykit.testing import no_waits, reset_guards, run_task
 
 
 @dataclass(frozen=True)
@@ -19,5 +19,6 @@ class Harness:
 @pytest.fixture
 def retrykit() -> Iterator[Harness]:
     """`retrykit.run(task, ...)` runs a task through its policy; inline retries do not wait."""
+    reset_guards()
     with no_waits() as waits:
         yield Harness(waits)

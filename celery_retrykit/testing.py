@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
-from celery import Task
+from celery import Celery, Task
+from celery.canvas import Signature
 
 from celery_retrykit.inline.call import skipped_waits
 from celery_retrykit.jobs.kit import Kit, get_kit
@@ -15,13 +16,14 @@ from celery_retrykit.stores.memory import MemoryFailures
 from celery_retrykit.task import eager
 from celery_retrykit.task.base import RetryTask
 
+Outcome = Literal["succeeded", "recovered", "failed", "discarded"]
+
 _MOST_RUNS = 100_000
 
 
 @dataclass(frozen=True)
 class TaskRun:
-    #: "succeeded", "recovered", "failed" or "discarded".
-    outcome: str
+    outcome: Outcome
     attempts: int
     #: The seconds between runs, snoozes included.
     waits: list[float]
@@ -36,6 +38,8 @@ class TaskRun:
 
 def run_task(task: Any, /, *args: Any, **kwargs: Any) -> TaskRun:
     """Run a RetryTask or a durable function through all its attempts, and say what happened."""
+    if isinstance(task, Signature):
+        raise TypeError("Give run_task the task and then its arguments, not a signature.")
     task = getattr(task, "task", task)
     if not isinstance(task, RetryTask):
         raise TypeError(f"{task!r} is neither a RetryTask nor a durable function.")
@@ -49,7 +53,7 @@ def run_task(task: Any, /, *args: Any, **kwargs: Any) -> TaskRun:
         if len(waits) >= _MOST_RUNS:
             raise RuntimeError(f"{task.name} is still retrying after {_MOST_RUNS:,} runs.")
     context, row = run.context, kit.failures.get(run.header.job)
-    outcome = "recovered" if context.reason else "succeeded"
+    outcome: Outcome = "recovered" if context.reason else "succeeded"
     if result.failed():
         outcome = "failed" if row else "discarded"
     return TaskRun(
@@ -73,3 +77,8 @@ def no_waits() -> Iterator[list[float]]:
         yield waits
     finally:
         skipped_waits.pop()
+
+
+def reset_guards(app: Celery | None = None) -> None:
+    """Forget the guards that are kept in this process: eager tasks' idempotency, and inline ones without Redis."""
+    vars(get_kit(app)).pop("local_guards", None)

@@ -8,7 +8,7 @@ from django.conf import settings
 from django.core.checks import CheckMessage, Error, Warning
 
 from celery_retrykit.policy.errors import PolicyError
-from celery_retrykit.task.startup import problems
+from celery_retrykit.task.startup import doubts, problems
 
 _importing = ContextVar("retrykit_importing_tasks", default=False)
 
@@ -31,6 +31,8 @@ def check_retrykit(**_: Any) -> list[CheckMessage]:
     except PolicyError as error:  # raised as a task was defined
         found = [error]
     messages: list[CheckMessage] = [Error(str(error), id="retrykit.E001") for error in found]
+    if not found:
+        messages += [Warning(problem, hint=fix, id="retrykit.W002") for problem, fix in doubts(current_app)]
     own = getattr(settings, "RETRYKIT", None)
     if own is not None and current_app.conf.get("retrykit") not in (None, own):
         problem = "RETRYKIT is not read, because the Celery app has a `retrykit` setting of its own."

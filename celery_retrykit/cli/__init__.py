@@ -22,11 +22,13 @@ class _Group(click.Group):
             raise
         except Exception as error:
             raise click.ClickException(
-                str(error) if isinstance(error, PolicyError | RequeueError) else error_line(error)
+                str(error)
+                if isinstance(error, PolicyError | RequeueError)
+                else f"{error_line(error)}\nThe `doctor` command may say why."
             ) from error
 
 
-@click.group(cls=_Group)
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
 @click.pass_context
 def retrykit(ctx: click.Context) -> None:
     """Look at failed and waiting jobs, and act on them."""

@@ -9,7 +9,7 @@ import click
 from celery import Celery
 from tqdm import tqdm
 
-from celery_retrykit.cli.failed import filter_options, where
+from celery_retrykit.cli.failed import filter_options, misspelt_task, where
 from celery_retrykit.cli.output import dry_run_option, jobs, json_option, say, say_json, user
 from celery_retrykit.jobs import batches
 from celery_retrykit.jobs.dry_run import obstacle
@@ -84,6 +84,8 @@ class _Deed:
             tense = "would be " if self.dry_run else "will be " if "batch" in self.facts else ""
             say("\n".join([f"{jobs(self.done)} {tense}{self.verb}.", *self.lines]))
         problems = [f"No job matches the id {id_!r}." for id_ in sorted(self.unknown)]
+        if not self.matched and (hint := misspelt_task(self.kit.app, self.where.task)):
+            problems.append(hint)
         if skipped:
             problems.append(
                 f"{jobs(skipped)} skipped: only a row that is {' or '.join(self.allowed)} can be {self.verb}."

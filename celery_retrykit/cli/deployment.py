@@ -55,7 +55,7 @@ def doctor(app: Celery, as_json: bool) -> None:
         if not findings:
             say("\nNothing was found that could lose a job.")
     if any(finding.level == "danger" for finding in findings):
-        raise click.exceptions.Exit(1)
+        raise click.ClickException("This deployment can lose jobs, or leave them stuck.")
 
 
 @click.command()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any
 
@@ -19,7 +20,9 @@ from celery_retrykit.cli.output import (
 from celery_retrykit.jobs.arguments import Arguments
 from celery_retrykit.jobs.envelope import Envelope, UnreadableMessage
 from celery_retrykit.jobs.kit import get_kit
+from celery_retrykit.jobs.revocations import parked_keys
 from celery_retrykit.policy.durations import to_seconds
+from celery_retrykit.policy.errors import suggest
 from celery_retrykit.stores.failures import Row, RowFilter, Status
 
 _SUMMARY = (
@@ -38,6 +41,8 @@ _SUMMARY = (
 
 
 def _ago(text: str) -> datetime:
+    if not any(map(str.isalpha, text)):  # 7 is as likely to mean days as seconds
+        raise ValueError(f"{text!r} needs a unit, such as 30m or 7d.")
     return datetime.now(UTC) - timedelta(seconds=to_seconds(text))
 
 
@@ -52,7 +57,9 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
         ),
         click.option("--status", "statuses", type=statuses, multiple=True, help="Default: failed."),
         click.option("--error", type=str.strip, metavar="TEXT", help="Part of the error's class or message."),
-        click.option("--fingerprint", type=str.strip, help="One cause, as `list --json` gives it."),
+        click.option(
+            "--fingerprint", type=str.strip, metavar="HEX", help="One cause, as `list --json` gives it."
+        ),
         click.option("--task", type=str.strip, metavar="NAME", help="A task's name, or a glob."),
         click.argument("ids", nargs=-1, type=str.strip),
     ):
@@ -63,6 +70,14 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
 def where(filters: dict[str, Any]) -> RowFilter:
     statuses = filters["statuses"] or (() if filters["ids"] else (Status.FAILED,))
     return replace(RowFilter(**filters), statuses=() if "all" in statuses else statuses)
+
+
+def misspelt_task(app: Celery, pattern: str | None) -> str:
+    """A hint, if no task has a name like that."""
+    names = [name for name in app.tasks if not name.startswith("celery.")]
+    if not (pattern and names) or any(fnmatchcase(name, pattern) for name in names):
+        return ""
+    return f"No task is named {pattern!r}. {suggest(pattern, [n for n in names if pattern in n] or names)}"
 
 
 def _summary(row: Row) -> dict[str, Any]:
@@ -101,7 +116,7 @@ def list_(app: Celery, /, limit: int, as_json: bool, **filters: Any) -> None:
     elif rows:
         _say_rows(rows)
     else:
-        say("No job matches.")
+        say(f"No job matches. {misspelt_task(app, filters['task'])}".strip())
     if next(found, None):
         say(f"More jobs match than these {limit}. Raise --limit to see them.", err=True)
 
@@ -114,9 +129,13 @@ def show(app: Celery, /, id_: str, as_json: bool) -> None:
     """Show one job, by its task id or job id. Secrets are masked."""
     kit = get_kit(app)
     rows = list(kit.need_failures().find(RowFilter(ids=(id_,))))
+    if not rows and parked_keys(kit, id_):
+        raise click.ClickException(
+            "That job has no row, since it has not given up. It is parked: see `waiting`."
+        )
     if len(rows) != 1:
         several = f"Several jobs have that task id. Name one: {', '.join(row.job_id for row in rows)}"
-        raise click.ClickException(several if rows else f"No job has the id {id_!r}.")
+        raise click.ClickException(several if rows else f"No row has the whole id {id_!r}.")
     row = rows[0]
     arguments: dict[str, Any] | None = None
     try:

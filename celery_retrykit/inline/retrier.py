@@ -115,6 +115,10 @@ def retry(
 ) -> Callable[[F], F]: ...
 def retry(policy: Any = None, *, recover: Handler | None = None, on_error: Handler | None = None) -> Any:
     """Decorate a function, method or coroutine function so that each call goes through a `Retrier`."""
+    if isinstance(policy, type):
+        raise PolicyError(
+            f"{policy.__name__} is not a policy. Write @retry({{'retry_on': [{policy.__name__}]}})."
+        )
     if callable(policy) or isinstance(policy, classmethod):
         return retry()(policy)
     retrier = Retrier(policy, recover=recover, on_error=on_error)

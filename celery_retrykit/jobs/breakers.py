@@ -31,7 +31,7 @@ def force_breaker(
     policies = policies_by_breaker(kit).get(name, [])
     if policies and all((p.breaker and p.breaker.key is None) != (text is None) for p in policies):
         raise PolicyError(
-            f"The breaker {name!r} {'has one for each key; name it' if text is None else 'has no keys'}."
+            f"The breaker {name!r} {'has one for each key, so give the key' if text is None else 'has no keys'}."
         )
     force(kit, guard_id("breaker", name, text), one_line(name, 140), text and one_line(text, 100), state, by)
 

@@ -158,6 +158,12 @@ class Envelope:
                 f"The message's body cannot be decoded ({type(error).__name__})."
             ) from error
 
+    def with_workflow(self, **entries: Any) -> "Envelope":
+        """For a worker: the same message with more in the third part of its body."""
+        args, kwargs, embed = self.payload(trusted=True)
+        serializer = serialization.registry.type_to_name[self.content_type]
+        return replace(self, body=encode((args, kwargs, embed | entries), serializer)[2])
+
     def with_arguments(
         self,
         args: Sequence[Any] | None,

@@ -43,10 +43,10 @@ class Ending(_Part):
 
 
 class Report(_Part):
-    """How a job ended, as Celery is to report it: an error, or a serialised result."""
+    """How a job ended, as Celery is to report it: an error, or else the result that is in the message's body."""
 
     error: ErrorText | None = None
-    result: str | None = None
+    next_steps_sent: bool = False
 
 
 class Verdict(_Part):

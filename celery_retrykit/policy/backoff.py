@@ -12,7 +12,7 @@ from celery_retrykit.policy.context import RetryContext
 from celery_retrykit.policy.durations import LONGEST, Duration, DurationLike, in_words, to_seconds
 from celery_retrykit.policy.errors import PolicyError, blame, brief, suggest
 from celery_retrykit.policy.model import Model, NotBool, keywords
-from celery_retrykit.policy.references import Function, load_function
+from celery_retrykit.policy.references import Function, load_function, load_unary
 
 _JITTERS = ("full", "equal", "decorrelated")
 
@@ -208,7 +208,7 @@ class Computed(Backoff):
 
     def loaded(self) -> Self:
         with blame(key="path"):
-            return self.model_copy(update={"path": load_function(self.path)})
+            return self.model_copy(update={"path": load_unary(self.path)})
 
 
 _KINDS: dict[str, type[Backoff]] = {
@@ -233,6 +233,8 @@ def to_backoff(value: Any) -> Backoff:
         return Steps(value)
     if isinstance(value, type) and issubclass(value, Backoff):
         raise PolicyError(f"{value.__name__} is the class itself. Call it: {value.__name__}(...).")
+    if isinstance(value, str) and value.strip().lower() in _KINDS:
+        raise PolicyError(f"{brief(value)} is a type. Write {{'type': {brief(value)}}}, with its options.")
     if callable(value):
         return Computed(value)
     return Fixed(to_seconds(value))

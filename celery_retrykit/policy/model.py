@@ -48,6 +48,8 @@ def _explain(error: ValidationError) -> PolicyError:
     cause = first.get("ctx", {}).get("error")
     if isinstance(cause, PolicyError):
         return cause.under(key)
+    if first["type"] == "model_type":
+        return PolicyError(f"{brief(first['input'])} is not valid. Write a dict of options.", key)
     if first["type"] == "missing":
         return PolicyError("this key is required.", key)
     return PolicyError(f"{brief(first['input'])} is not valid. {first['msg']}.", key)

@@ -21,16 +21,16 @@ def load(reference: Any) -> Any:
     try:
         return pkgutil.resolve_name(path)
     except Exception as error:
-        raise PolicyError(
-            f"cannot import {brief(path)} ({type(error).__name__}: {error}). "
-            "Write the full dotted path, such as 'package.module.Name'."
-        ) from None
+        fix = "Check the spelling, and that it is installed" if "." in path else "Write the full dotted path"
+        raise PolicyError(f"cannot import {brief(path)} ({type(error).__name__}: {error}). {fix}.") from None
 
 
 def load_exception(reference: object) -> type[Exception]:
     found = load(reference)
     if isinstance(found, type) and issubclass(found, Exception):
         return found
+    if isinstance(found, int):
+        raise PolicyError(f"{found} is not an exception class. HTTP statuses go in retry_on_status.")
     raise PolicyError(
         f"{brief(reference)} is not an exception class. Name a subclass of Exception, such as 'OSError'."
     )
@@ -43,6 +43,23 @@ def load_function(reference: object) -> Callable[..., Any]:
     if inspect.iscoroutinefunction(found):
         raise PolicyError(f"{brief(reference)} is async, and would never be awaited. Give a plain function.")
     return found
+
+
+def can_take(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
+    """False only if the call is sure to fail, whatever it is given besides."""
+    try:
+        inspect.signature(function).bind_partial(*args, **kwargs)
+    except TypeError:
+        return False
+    except ValueError:  # many built-in functions have no signature
+        pass
+    return True
+
+
+def load_unary(reference: object) -> Callable[[Any], Any]:
+    if not can_take(function := load_function(reference), None):
+        raise PolicyError(f"{brief(reference)} takes no argument, and is called with one.")
+    return function
 
 
 def _unless_path(check: Callable[[object], object]) -> BeforeValidator:

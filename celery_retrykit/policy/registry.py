@@ -90,6 +90,10 @@ class Registry:
                 raise PolicyError(f"no policy is named {brief(name)}. {suggest(name, self.policies)}")
             with blame(f"Policy {name!r}"):
                 return self._fields(self.policies[name], (*trail, name), inline)
+        if not isinstance(policy, Mapping):
+            raise PolicyError(
+                f"{brief(policy)} is not a policy. Give a name, or a dict such as {{'max_attempts': 3}}."
+            )
         own = keywords(policy)
         implied = "extends" not in own
         parent = own.pop("extends", DEFAULT)

@@ -21,7 +21,7 @@ from celery_retrykit.policy.guards import (
 from celery_retrykit.policy.http import Statuses
 from celery_retrykit.policy.listeners import Listeners, load_listeners
 from celery_retrykit.policy.model import Count, Listed, Model, Name, Names, one_of
-from celery_retrykit.policy.references import Exceptions, Function, load_exception, load_function
+from celery_retrykit.policy.references import Exceptions, Function, load_exception, load_unary
 from celery_retrykit.policy.rules import Rule
 
 #: The fields that mean nothing without a worker.
@@ -77,6 +77,10 @@ class RetryPolicy(Model):
             return f"Use max_attempts, which counts the first run too, so is one more: {brief(total)}."
         if key in _CELERY_NAMES:
             return f"That is Celery's name; use {_CELERY_NAMES[key]!r}."
+        if key in ("jitter", "initial", "multiplier", "delay"):
+            return f"It belongs to the backoff: {{'backoff': {{{key!r}: ...}}}}."
+        if key in ("recover", "on_error"):
+            return "It is an option of the task or the Retrier, not of the policy."
         if key == "extends":
             return "A RetryPolicy object stands alone; write the policy as a dict to extend another."
         return super().advise(key, value)
@@ -109,7 +113,7 @@ class RetryPolicy(Model):
                 if key in ("retry_on", "never_retry_on"):
                     fields[key] = tuple(map(load_exception, value))
                 elif key in ("retry_if", "retry_on_result"):
-                    fields[key] = value and load_function(value)
+                    fields[key] = value and load_unary(value)
                 elif key == "backoff" or key in GUARDS:
                     fields[key] = value and value.loaded()
                 elif key == "rules":

@@ -8,7 +8,7 @@ from celery_retrykit.policy.backoff import AnyBackoff
 from celery_retrykit.policy.errors import PolicyError, blame
 from celery_retrykit.policy.http import Statuses
 from celery_retrykit.policy.model import Count, Model, one_of
-from celery_retrykit.policy.references import Exceptions, Function, load_exception, load_function
+from celery_retrykit.policy.references import Exceptions, Function, load_exception, load_unary
 
 
 class Rule(Model):
@@ -40,7 +40,7 @@ class Rule(Model):
         with blame(key="on"):
             on = self.on and tuple(map(load_exception, self.on))
         with blame(key="when"):
-            when = self.when and load_function(self.when)
+            when = self.when and load_unary(self.when)
         with blame(key="backoff"):
             backoff = self.backoff and self.backoff.loaded()
         return self.model_copy(update={"on": on, "when": when, "backoff": backoff})

@@ -3,7 +3,7 @@
 import time
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery import Task
 
@@ -23,12 +23,23 @@ from celery_retrykit.task import workflow
 from celery_retrykit.text import clean
 
 # What a verdict may carry, so that the header stays inside one AMQP frame.
-_RESULT_LIMIT = 16 * 1024
 _MESSAGE_LIMIT = 1024
 _TRACEBACK_LIMIT = 6 * 1024
 _LINKED_LIMIT = 100
 
+_LONGEST_DELAY = 60
+_MOST_DOUBTFUL = 3
+#: The key of a result that travels in a message's body.
+_RESULT = "retrykit_result"
 _NOTHING = object()
+
+
+class Outage(NamedTuple):
+    """Celery could not report a result for want of a server."""
+
+    next_steps_sent: bool
+    #: It could report that as a failure, so the server may be refusing this one result for good.
+    is_doubtful: bool
 
 
 class Conclusion:
@@ -44,6 +55,8 @@ class Conclusion:
         #: False where the job runs inside its caller, whose transaction the row then belongs to.
         self.in_worker = True
         self.statuses_kept: tuple[str, ...] = (Status.FAILED, Status.RECOVERED)
+        #: The message has been sent again as it came.
+        self.is_repeating = False
         self._store_is_down = False
 
     @property
@@ -58,8 +71,7 @@ class Conclusion:
         self._write()
         if error := self.verdict.report.error:
             raise self.fails(rebuild(error.type, error.message))
-        assert self.verdict.report.result
-        return self.returns(load_result(self.kit.app, self.verdict.report.result))
+        return self.returns(load_result(self.kit.app, self.envelope.payload(trusted=True)[2][_RESULT]))
 
     def returns(self, result: Any) -> Any:
         self.result = result
@@ -88,13 +100,21 @@ class Conclusion:
         self.ending = self.ending or crashed
         self.verdict = Verdict(ending=self.ending)
 
-    def finish(self, context: RetryContext, problem: BaseException | None, outage: bool) -> Outgoing | None:
-        report = None
+    def finish(
+        self, context: RetryContext, problem: BaseException | None, outage: Outage | None
+    ) -> Outgoing | None:
+        report, delays = None, self.verdict.delays if self.verdict else 0
+        if outage and delays >= (
+            _MOST_DOUBTFUL if outage.is_doubtful else context.policy.max_hold / _LONGEST_DELAY + 120
+        ):
+            outage = None
         if problem and outage:
             warn_rarely("Cannot report a job's result; it will be reported later", problem)
-            if (report := self._report()) is None:  # the run has not begun, or its result cannot travel
+            if self.error is None and self.result is _NOTHING:  # the run has not begun
+                self.is_repeating = True
                 return self._later(self.envelope.header(), self.verdict)
-        elif problem and self.error is None and context.policy.on_give_up == "store":
+            report = self._report(outage)
+        if problem and not report and self.error is None and context.policy.on_give_up == "store":
             self._backstop(context, problem)
         self._write()
         if self.ending is None and report is None:
@@ -131,18 +151,21 @@ class Conclusion:
         else:
             self.ending = None
 
-    def _report(self) -> Report | None:
+    def _report(self, outage: Outage) -> Report | None:
         if self.error is not None:
             return Report(error=shortened(capture(self.error), traceback_limit=100))
-        result = None if self.result is _NOTHING else dump_result(self.kit.app, self.result)
-        return Report(result=result) if result and len(result) <= _RESULT_LIMIT else None
+        if (result := dump_result(self.kit.app, self.result)) is None:
+            return None
+        self.envelope = self.envelope.with_workflow(**{_RESULT: result})
+        sent_before = bool(self.verdict and self.verdict.report and self.verdict.report.next_steps_sent)
+        return Report(next_steps_sent=sent_before or outage.next_steps_sent)
 
     def _later(self, header: Header, verdict: Verdict | None) -> Outgoing:
         delays = self.verdict.delays if self.verdict else 0
         if verdict:
             verdict = verdict.model_copy(update={"delays": delays + 1})
         envelope = self.envelope.with_headers(header.but(verdict=verdict))
-        return Outgoing(envelope, time.time() + min(1 + delays / 2, 60), "outage")
+        return Outgoing(envelope, time.time() + min(1 + delays / 2, _LONGEST_DELAY), "outage")
 
 
 def _portable(ending: Ending) -> Ending:

@@ -25,12 +25,12 @@ from celery_retrykit.jobs.sending import Outgoing
 from celery_retrykit.log import error_line, logger
 from celery_retrykit.policy.context import RetryContext, active_context
 from celery_retrykit.policy.decision import Again, Failure, Reason, Stop
-from celery_retrykit.policy.outcomes import BadResult, JobExpired, RetryLater, StateError
+from celery_retrykit.policy.outcomes import BadResult, JobExpired, RetryLater, Snooze, StateError
 from celery_retrykit.policy.retry_policy import RetryPolicy
 from celery_retrykit.redaction import by_name
 from celery_retrykit.stores.failures import Status
 from celery_retrykit.task import workflow
-from celery_retrykit.task.conclusion import Conclusion
+from celery_retrykit.task.conclusion import Conclusion, Outage
 from celery_retrykit.task.options import handler_of, policy_of
 
 active_run: ContextVar["Run | None"] = ContextVar("retrykit_run", default=None)
@@ -89,7 +89,7 @@ class Run:
         assert isinstance(decision, Stop)
         return self._give_up(decision, failure)
 
-    def finish(self, problem: BaseException | None = None, outage: bool = False) -> Outgoing | None:
+    def finish(self, problem: BaseException | None = None, outage: Outage | None = None) -> Outgoing | None:
         """The message, if any, that must be kept before this one is acknowledged.
 
         `problem` is an error from outside the attempt; `outage` says that it will pass by itself.
@@ -124,6 +124,11 @@ class Run:
         try:
             result = body()
         except (Ignore, Reject) as signal:
+            if self._retry_is_granted():  # Celery's retry(throw=False) would have sent its message by now
+                return None, self.requested
+            if isinstance(signal, Reject) and signal.requeue:
+                # Left to the broker, it comes back 150 times a second, and a quorum queue drops it in the end.
+                return None, Failure(Snooze(1))
             self._leave_to_celery(signal)
         except Retry as signal:
             if signal.sig is not None and not signal.is_eager:  # Celery's own retry has sent a message
@@ -135,11 +140,13 @@ class Run:
             return None, self.requested if asked_for else Failure(error)
         finally:
             self.in_body = False
-        granted = self.requested is not None and self.requested.final is None
-        return result, self.requested if granted else self.attempts.judge(result)
+        return result, self.requested if self._retry_is_granted() else self.attempts.judge(result)
+
+    def _retry_is_granted(self) -> bool:
+        return self.requested is not None and self.requested.final is None
 
     def _leave_to_celery(self, signal: Exception) -> NoReturn:
-        if isinstance(signal, Ignore) or (isinstance(signal, Reject) and not signal.requeue):
+        if isinstance(signal, Ignore | Reject):
             report_first_attempt(self.kit, self.header, None)
             self.conclusion.close_row(Status.RESOLVED if isinstance(signal, Ignore) else Status.DISCARDED)
             self.attempts.close()

@@ -25,9 +25,10 @@ from celery_retrykit.policy.decision import Reason
 from celery_retrykit.stores.failures import Status
 from celery_retrykit.task.conclusion import shortened
 from celery_retrykit.worker.courier import Courier, Errand
-from celery_retrykit.worker.tracer import ARRIVAL, Arrival, Crashed, Unsent, forget_starts
+from celery_retrykit.worker.redelivery import Arrival, forget_starts
+from celery_retrykit.worker.tracer import ARRIVAL, Crashed, Unsent
 
-#: Without it, a task that always rejects its message gets it back 150 times a second.
+#: Without it, a hook that always rejects its message gets it back 150 times a second.
 _REJECT_DELAY = 1.0
 _MOST_VERDICT_CRASHES = 2
 
@@ -55,7 +56,7 @@ def envelope_of(app: Celery, message: Any, headers: dict[str, Any]) -> Envelope:
 class RetryRequest(Request):  # type: ignore[misc]
     courier: Courier
     is_custom: bool
-    _decided = _stopped_on_purpose = False
+    _decided = _cancelled = _terminated = False
 
     def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(message, *args, **kwargs)
@@ -79,12 +80,12 @@ class RetryRequest(Request):  # type: ignore[misc]
         return revoked
 
     def terminate(self, *args: Any, **kwargs: Any) -> None:
-        self._stopped_on_purpose = True
+        self._terminated = True
         super().terminate(*args, **kwargs)
         self._reopen_row()
 
     def cancel(self, *args: Any, **kwargs: Any) -> None:
-        self._stopped_on_purpose = True
+        self._cancelled = True
         super().cancel(*args, **kwargs)
         self._forget_start()
 
@@ -108,7 +109,10 @@ class RetryRequest(Request):  # type: ignore[misc]
             self._owe(lambda: None, partial(self.reject, requeue=True), delay=_REJECT_DELAY)
         elif isinstance(error, Crashed):
             self._crashed(error.args[0])
-        elif not (return_ok or isinstance(error, Terminated | Reject)):
+        elif not (
+            return_ok or isinstance(error, Reject) or (isinstance(error, Terminated) and self._terminated)
+        ):
+            # Celery takes any Terminated for a revoke, even a later job's on a child that was once signalled.
             self._crashed(_text_of(error))
         else:
             super().on_failure(exc_info, send_failed_event, return_ok)
@@ -118,7 +122,7 @@ class RetryRequest(Request):  # type: ignore[misc]
         if self._decided or self.acknowledged:
             return
         self._decided = True
-        if self._stopped_on_purpose or state.should_terminate is not None:
+        if self._cancelled or state.should_terminate is not None:
             state.task_ready(self)  # left unacknowledged, the message is delivered again
             self._forget_start()
             return

@@ -6,8 +6,6 @@ that. So RetryTask wraps `Task.__trace__`, and tells the main process when the j
 
 import os
 import time
-import traceback
-from dataclasses import dataclass
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
@@ -15,7 +13,6 @@ from celery import Task, signals, states
 from celery.app.trace import TraceInfo, task_has_custom, trace_ok_t
 from celery.backends.base import DisabledBackend
 from celery.exceptions import (
-    BackendError,
     Ignore,
     Reject,
     Terminated,
@@ -24,39 +21,18 @@ from celery.exceptions import (
     WorkerShutdown,
     WorkerTerminate,
 )
-from kombu.exceptions import OperationalError
 
-from celery_retrykit.capture import capture, digest, message_of, type_of
-from celery_retrykit.jobs.envelope import Envelope
-from celery_retrykit.jobs.header import HEADER
-from celery_retrykit.jobs.kit import Kit, get_kit
+from celery_retrykit.capture import capture, message_of, type_of
+from celery_retrykit.jobs.kit import get_kit
 from celery_retrykit.jobs.sending import Outgoing, send
 from celery_retrykit.log import error_line, warn_rarely
-from celery_retrykit.policy.decision import Failure, Reason
 from celery_retrykit.task.admission import admit
 from celery_retrykit.task.run import Run
+from celery_retrykit.worker import outages, redelivery
+from celery_retrykit.worker.redelivery import Arrival
 
 #: The key in a request's properties under which the main process passes the Arrival.
 ARRIVAL = "retrykit_arrival"
-
-_STARTS_TTL = 7 * 86400.0
-_REPORTING = {"store_result", "mark_as_done", "mark_as_failure"}
-
-
-@dataclass(slots=True)
-class Arrival:
-    envelope: Envelope
-    redelivered: bool
-    main_pid: int
-    #: The main process sends events, or has a Request class of the user's.
-    reads_tracebacks: bool
-
-    @property
-    def starts_key(self) -> str:
-        envelope = self.envelope
-        return "starts:" + digest(
-            envelope.task_id, str(envelope.headers.get(HEADER)), str(envelope.body[:4096])
-        )
 
 
 class Unsent(Exception):
@@ -97,50 +73,47 @@ class GuardedTracer:
             if (due := run.header.not_before) and due > time.time():
                 answer = _answer(Ignore())
                 outgoing = Outgoing(run.envelope.with_headers(run.header.but(not_before=None)), due)
+            elif arrival.redelivered and not redelivery.begin(run, arrival):
+                return _answer(Ignore())
             else:
-                counted = arrival.redelivered and _count_start(kit, run, arrival)
                 answer, outgoing = self._trace(run, call)
-                if counted:
-                    forget_starts(kit, arrival)
         try:
             if outgoing:
                 send(kit, outgoing)
         except Exception as error:
             warn_rarely("Cannot send a job on; the worker keeps it until it can", error)
-            return _answer(Unsent(outgoing))
+            answer = _answer(Unsent(outgoing))
+        if arrival.redelivered:
+            is_safe = not (answer.info and isinstance(answer.info.retval, Unsent | Reject))
+            redelivery.end(kit, arrival, is_done=is_safe and run.entered and not run.conclusion.is_repeating)
         return answer
 
     def _trace(self, run: Run, call: tuple[Any, ...]) -> tuple[Any, Outgoing | None]:
-        verdict = run.conclusion.verdict
+        verdict, request = run.conclusion.verdict, call[3]
         if verdict and not (verdict.crash or verdict.report):  # only the row is left to write
             return _answer(Ignore()), run.finish()
+        if verdict and verdict.report and verdict.report.next_steps_sent:
+            request.update(chain=None, callbacks=None)
         if not admit(run, run.kit.guards):
             return _answer(Ignore()), run.outgoing
-        problem: BaseException | None = None
         try:
             answer = self.trace(*call)
         except Reject as signal:
             return _answer(signal), run.finish()
         except Exception as error:
-            answer, problem = _answer(Ignore()), error
-        else:
-            if answer.info and answer.info.state == states.FAILURE:
-                problem = _failure_outside(run, answer)
-            elif answer.info and answer.info.state == states.RETRY:
-                answer.retval.tb = None  # 50 KB to pickle; hooks and signals have seen it, and its text stays
-        return answer, run.finish(problem, outage=problem is not None and self._is_outage(problem, call[3]))
-
-    def _is_outage(self, error: BaseException, request: dict[str, Any]) -> bool:
-        """Whether Celery could not report the result, or send the next step, for want of a server."""
-        functions = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
-        if not functions & _REPORTING:
-            # Errbacks and chords have been told of a failure by now, and cannot be told otherwise.
-            sending = isinstance(error, OperationalError) and "before_start" not in functions
-            return sending and not (request.get("errbacks") or request.get("chord"))
-        if "_call_task_errbacks" in functions:
-            return isinstance(error, OperationalError)
-        kinds = (OSError, BackendError, *getattr(self.task.backend, "connection_errors", ()))
-        return isinstance(error, kinds) or type(error).__name__ in ("OperationalError", "InterfaceError")
+            return _answer(Ignore()), run.finish(
+                error, outages.classify(error, self.task, request, reported=False)
+            )
+        state = answer.info and answer.info.state
+        if state == states.FAILURE and (problem := _failure_outside(run, answer)):
+            return answer, run.finish(problem, outages.classify(problem, self.task, request, reported=True))
+        if state == states.RETRY:
+            answer.retval.tb = None  # 50 KB to pickle; hooks and signals have seen it, and its text stays
+            if (
+                not run.entered and answer.info.retval.sig is None
+            ):  # raised in before_start, with nothing sent
+                return answer, run.finish(answer.info.retval)
+        return answer, run.finish()
 
 
 def _failure_outside(run: Run, answer: Any) -> BaseException | None:
@@ -163,35 +136,7 @@ def _answer(error: Exception) -> Any:
 
 def _is_ours_to_count(error: BaseException, arrival: Arrival) -> bool:
     """In a prefork child the main process hears of any exit. Other pools would hang or die on one."""
-    from_the_pool = type(error).__module__.partition(".")[0] in ("gevent", "greenlet", "eventlet")
+    # The pool reports its own timeout. But it would report a killed greenlet as a success.
+    from_the_pool = type(error).__module__.partition(".")[0] in ("gevent", "eventlet")
     stops_the_worker = isinstance(error, WorkerShutdown | WorkerTerminate | KeyboardInterrupt)
     return arrival.main_pid == os.getpid() and not (from_the_pool or stops_the_worker)
-
-
-def _count_start(kit: Kit, run: Run, arrival: Arrival) -> bool:
-    """Bound a job that kills the whole worker, which leaves no trace but a redelivery.
-
-    A graceful restart redelivers too, so what counts is a redelivered start that never ended.
-    """
-    try:
-        starts = kit.marks.bump(arrival.starts_key, _STARTS_TTL) if kit.marks else 0
-    except Exception as error:
-        warn_rarely("Cannot count the starts of a redelivered job", error)
-        return False
-    context = run.context
-    spare = max(context.policy.max_crashes - context.crashes, 2) - starts
-    if spare <= 0:
-        context.attempt += starts - 1
-        lost = WorkerLostError(f"The whole worker died during {starts} runs of this job.")
-        run.obstacle = Failure(lost, crashed=True, final=Reason.CRASHED)
-        if spare < 0:  # giving up kills it too, so none of the task's code runs again
-            run.conclusion.abandon(capture(lost), context.attempt)
-    return starts > 0
-
-
-def forget_starts(kit: Kit, arrival: Arrival) -> None:
-    try:
-        if kit.marks:
-            kit.marks.clear(arrival.starts_key)
-    except Exception as error:
-        warn_rarely("Cannot clear the starts of a redelivered job", error)
