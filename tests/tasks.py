@@ -7,7 +7,7 @@ import threading
 import time
 
 from celery import Task, shared_task, signals
-from celery.exceptions import Ignore, MaxRetriesExceededError, Reject
+from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry
 from celery.worker.request import Request
 
 from celery_retrykit import (
@@ -41,6 +41,8 @@ def perform(key, step):
                 raise OSError(value or "boom")
             case "bad":
                 return "bad"
+            case "large":
+                return "x" * 200_000
             case "memory":
                 raise MemoryError("too much")
             case "giveup":
@@ -237,6 +239,9 @@ def manual(self, key, how, number=0):
             raise self.retry(kwargs={"number": 1}, priority=3)
         case "no_throw" if len(ledger.read(key)) == 1:
             self.retry(throw=False)
+        case "ignored" if len(ledger.read(key)) == 1:
+            self.retry(throw=False)
+            raise Ignore
         case "caught":
             try:
                 self.retry()
@@ -272,6 +277,8 @@ class Hooked(RetryTask):
     def before_start(self, task_id, args, kwargs):
         if args[1] == ["before_start"]:
             raise KeyError("not ready")
+        if args[1] == ["bare_retry"]:
+            raise Retry
 
     def on_retry(self, error, task_id, *_):
         ledger.write(f"{task_id}.hooks", hook="on_retry", state=self.AsyncResult(task_id).state)

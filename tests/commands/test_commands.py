@@ -39,7 +39,11 @@ def test_list_and_its_filters(site):
     assert ids("--task", "pl*") == ids("--error", "oserror") == ids("--error", "503") == ids(" a ") == ["a"]
     assert ids("--older-than", "1h") == ids("--status", "Resolved") == []
     assert "Raise --limit" in run("list", "--limit", "1")[1]
-    assert run("list", "--older-than", "soon")[0] == 2
+    assert run("list", "--older-than", "soon")[0] == run("list", "--older-than", "7")[0] == 2
+    assert run("requeue", "--task", "paly") == (
+        1,
+        "0 jobs requeued.\nNo task is named 'paly'. Did you mean 'play'?",
+    )
 
 
 @pytest.mark.parametrize("words", [["list"], ["list", "--json"], ["show", "a"], ["show", "a", "--json"]])
@@ -89,6 +93,17 @@ def test_waiting(site):
         == [job.task_id for job in site.kit.parking[0].lease(9, 9)]
         == ["late"]
     )
+
+
+def test_through_manage_py(make_site):
+    with make_site() as site:
+        commands = [
+            site.spawn("-m", "django", "retrykit", *words)
+            for words in (["--help"], ["show", "x", "--settings", "tests.settings"])
+        ]
+        assert [command.process.wait(60) for command in commands] == [0, 1]
+        assert "Run a dispatcher" in commands[0].log()
+        assert "No row has" in commands[1].log()
 
 
 def test_through_celery(site):

@@ -5,6 +5,7 @@ from django.test import override_settings
 
 from celery_retrykit import BreakerOpen, PolicyError, Retrier, RetryPolicy, force_breaker, retry
 from celery_retrykit.task.startup import problems
+from celery_retrykit.testing import reset_guards
 from tests import tasks
 from tests.support import ledger
 from tests.support.needs import free_port, until
@@ -112,4 +113,7 @@ def test_eager_tasks_keep_idempotency_for_its_ttl_and_a_missing_key_matches_noth
             "done",
         ]
         assert len(ledger.read(key)) == 3
-        until(lambda: tasks.step.apply((1, key, ["ok"])) and len(ledger.read(key)) == 4)
+        reset_guards()
+        tasks.step.apply((1, key, ["ok"]))
+        assert len(ledger.read(key)) == 4
+        until(lambda: tasks.step.apply((1, key, ["ok"])) and len(ledger.read(key)) == 5)

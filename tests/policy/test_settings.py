@@ -58,7 +58,12 @@ from celery_retrykit.policy.registry import Registry
         ({"hold_chord": True, "on_give_up": "discard"}, ["hold_chord"]),
         ({"extends": "defualt"}, ["extends", "Did you mean 'default'?"]),
         ({"extends": "bad"}, ["extends", "cycle: bad -> bad"]),
-        (5, ["expected a dict"]),
+        (5, ["5 is not a policy"]),
+        ({"backoff": "exponential"}, ["{'type': 'exponential'}"]),
+        ({"jitter": 0}, ["belongs to the backoff"]),
+        ({"retry_on": [503]}, ["retry_on_status"]),
+        ({"retry_if": lambda: True}, ["retry_if", "takes no argument"]),
+        ({"concurrency": 3}, ["concurrency", "Write a dict"]),
     ],
 )
 def test_a_bad_policy_names_the_key_and_the_fix(fields, says):

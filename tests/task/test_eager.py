@@ -19,6 +19,7 @@ from celery_retrykit import (
 from celery_retrykit.jobs import publisher, rows
 from celery_retrykit.jobs.envelope import Envelope
 from celery_retrykit.jobs.header import Ending, Header, tie
+from celery_retrykit.task.startup import doubts, problems
 from django_retrykit.models import FailedJob
 from tests import tasks
 from tests.support import ledger
@@ -140,6 +141,8 @@ def test_direct_and_recursive_calls_are_plain(local, retrykit):
         ),
         ({"retry_backoff": True}, "'type': 'exponential'"),
         ({"max_retries": 3}, "'max_attempts': 4"),
+        ({"max_attempts": 3}, "Write policy={'max_attempts': 3}"),
+        ({"polcy": "webhooks"}, "Did you mean 'policy'"),
         ({"acks_late": False}, "acks_late"),
         ({"retry_policy": "webhooks"}, "Name the option 'policy'"),
     ],
@@ -148,6 +151,29 @@ def test_celerys_own_retry_options_are_refused(local, options, says):
     with pytest.raises(PolicyError) as caught:
         local.app.task(base=RetryTask, shared=False, lazy=False, **options)(tasks.is_bad)
     assert says in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"policy": "default"}, "Add base=RetryTask"),
+        (
+            {"base": RetryTask, "recover": lambda error: 1},
+            "recover: it is called with the error and the task's arguments: (exc, result)",
+        ),
+    ],
+)
+def test_mistakes_that_are_found_at_start(local, options, says):
+    local.app.task(shared=False, lazy=False, **options)(tasks.is_bad)
+    assert [says in str(problem) for problem in problems(local.app)] == [True]
+
+
+def test_unlikely_settings_get_a_warning(local):
+    with override_settings(RETRYKIT={"TASKS": {"mutat": "default"}, "RETENTION": 30}):
+        assert [fix[:22] for _, fix in doubts(local.app)] == [
+            "Did you mean 'mutate'?",
+            "A bare number is secon",
+        ]
 
 
 def test_delay_on_commit(eager, key):

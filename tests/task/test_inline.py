@@ -108,6 +108,8 @@ def test_the_decorator_keeps_signatures_and_works_on_methods(retrykit):
     assert asyncio.run(Client.later()) is Client
     with pytest.raises(TypeError, match="acall"):
         Retrier().call(asyncio.sleep, 0)
+    with pytest.raises(PolicyError, match="retry_on"):
+        retry(OSError)
     with pytest.raises(TypeError, match="generator"):
         retry(lambda: (yield))
 

@@ -1,5 +1,7 @@
 """Jobs that kill their process, run too long, expire, or have no task."""
 
+import signal
+
 import pytest
 
 from celery_retrykit import waiting_jobs
@@ -140,6 +142,33 @@ def test_graceful_restarts_count_for_nothing(make_site, key, broker):
         assert message.delivery_info["redelivered"]
         assert not site.kit.redis or not site.kit.redis.keys(f"{site.kit.prefix}:mark:starts:*")
         assert site.rows() == []
+
+
+def test_a_crash_on_a_child_that_once_survived_a_terminate_is_no_revoke(site, key):
+    revoked = tasks.play.delay(f"{key}revoked", ["gate"])
+    site.until(lambda: ledger.read(f"{key}revoked"))
+    revoked.revoke(terminate=True, signal="SIGUSR1")
+    site.ended(revoked)
+    assert site.ended(tasks.crashy.delay(key, ["kill", "ok"])) == "done"
+
+
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+def test_a_cold_shutdown_leaves_running_jobs_to_the_next_worker(make_site, key, pool):
+    with make_site(conf=QUICK_RETURN) as site:
+        worker, result = site.worker("-P", pool), tasks.play.delay(key, ["gate", "ok"])
+        site.until(lambda: ledger.read(key))
+        worker.process.send_signal(signal.SIGQUIT)
+        worker.process.wait(60)
+        site.worker()
+        site.until(lambda: site.state(result) == "SUCCESS")
+
+
+def test_a_job_that_outlasts_rabbitmqs_heartbeat_does_not_run_for_ever(make_site, key):
+    with make_site("rabbitmq", conf={"broker_heartbeat": 1}) as site:
+        worker, result = site.worker("-P", "solo"), tasks.play.delay(key, ["sleep:5"])
+        site.until(lambda: worker.log().count(f"[{result.id}] received") == 3, 90)
+        site.ended(tasks.plain.delay(0))
+        assert len(ledger.read(key)) == 2
 
 
 @pytest.mark.parametrize("pool", ["solo", "threads", "gevent"])

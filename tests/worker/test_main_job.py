@@ -208,6 +208,7 @@ def test_discarding_fails_the_job_and_leaves_no_row(site, key, task, step):
         ("plain", 2, "FAILURE"),  # the limit above has not leaked
         ("catch_all", 4, "FAILURE"),
         ("no_throw", 2, "SUCCESS"),
+        ("ignored", 2, "SUCCESS"),
         ("caught", 2, "SUCCESS"),
     ],
 )
@@ -236,8 +237,9 @@ def test_hooks_see_the_states_and_a_broken_one_loses_nothing(site, key):
     assert [entry.get("state") for entry in ledger.read(f"{result.id}.hooks")][:2] == ["RETRY", "RETRY"]
 
 
-def test_failures_outside_the_body_get_a_row(site, key):
-    assert site.row(tasks.hooked.delay(key, ["before_start"]).id).reason == "not_retryable"
+@pytest.mark.parametrize("how", ["before_start", "bare_retry"])
+def test_failures_outside_the_body_get_a_row(site, key, how):
+    assert site.row(tasks.hooked.delay(key, [how]).id).reason == "not_retryable"
 
 
 def test_a_message_sent_before_its_task_was_a_retry_task(site, key):

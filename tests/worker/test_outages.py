@@ -94,3 +94,30 @@ def test_a_requeue_and_a_durable_call_outlast_a_broker_that_is_down(make_site, k
         broker.start()
         site.row(job.task_id, "resolved", timeout=60)
         site.until(lambda: len(ledger.read(f"{key}durable")) == 2)
+
+
+def test_result_backend_down(make_site, key):
+    conf = {"result_backend_transport_options": {"retry_policy": {"max_retries": 1}}}
+    with servers.Redis() as backend, make_site(backend=backend.url, conf=conf) as site:
+        worker = site.worker(concurrency=2)
+        steps = [tasks.step.si(0, f"{key}{n}", [f"gate:{key}"]) for n in range(3)]
+        chained, large = chain(*steps)(), tasks.play.delay(key, ["gate+large"])
+        backend.stop()
+        ledger.write(f"{key}.open")
+        site.until(lambda: worker.log().count(f"[{chained.id}] received") >= 3, 90)
+        backend.start()
+        site.until(lambda: {site.state(r) for r in (large, chained, chained.parent)} == {"SUCCESS"}, 60)
+        assert site.ended(large) == "x" * 200_000
+        assert [len(ledger.read(f"{key}{n}")) for n in ("", 0, 1, 2)] == [1] * 4
+
+
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+def test_jobs_that_are_cancelled_with_their_connection_run_again(make_site, key, pool):
+    conf = {"worker_cancel_long_running_tasks_on_connection_loss": True}
+    with servers.Redis() as broker, make_site(broker.url, backend=broker.url, conf=conf) as site:
+        worker, result = site.worker("-P", pool), tasks.play.delay(key, ["gate", "ok"])
+        site.until(lambda: ledger.read(key))
+        broker.stop()
+        worker.wait_for("Cannot connect to")
+        broker.start()
+        site.until(lambda: site.state(result) == "SUCCESS", 60)

@@ -3,7 +3,9 @@
 import inspect
 
 import pytest
+from celery import _state
 from celery.app import trace
+from celery.backends.base import Backend
 from celery.worker import control, loops, request, state, strategy
 from celery.worker.consumer import consumer, tasks
 from kombu.transport import redis, virtual
@@ -16,6 +18,13 @@ USES = [
     (trace.build_tracer, "task_has_custom(task, '__call__')"),
     (trace.TraceInfo, "self.retval = retval"),
     (trace.TraceInfo.handle_failure, "mark_as_failure("),
+    # worker/outages.py
+    (trace.build_tracer, "mark_as_done("),
+    (Backend.mark_as_failure, "self._call_task_errbacks("),
+    (Backend.mark_as_done, "self.store_result("),
+    # settings.py and jobs/publisher.py
+    (_state, "get_current_app = "),
+    (redis.Channel._put, "self.conn_or_acquire()"),
     # worker/request.py
     (strategy.default, "symbol_by_name(task.Request)"),
     (strategy.default, "headers=headers"),

@@ -1,0 +1,76 @@
+"""What a release stored, every later one opens. The samples in 1/ are never edited; a new format adds a folder."""
+
+import json
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+from django.core.management import call_command
+from django.db import connection
+
+from celery_retrykit import RequeueError, breakers, force_breaker
+from celery_retrykit.jobs.header import Header, load_state
+from celery_retrykit.jobs.requeue import Requeuer
+from django_retrykit.models import FailedJob
+from tests import tasks
+from tests.support import ledger, servers
+
+SAMPLES = Path(__file__).parent / "1"
+RESULT = [Decimal("19.90"), "done"]
+
+
+def test_the_header():
+    header = Header.read((SAMPLES / "header.json").read_text(), "sample")
+    assert (header.job, header.generation, header.started, header.crashes) == ("sample", 2, 1790000000, 1)
+    assert (header.held, header.previous_wait, header.rule_counts, header.home.queue) == (2.5, 4, (0, 1), "first")
+    assert [(attempt.number, attempt.message, attempt.wait) for attempt in header.history] == [(1, "boom", 4)]
+    assert load_state(header.state) == {"total": Decimal("0.10")}
+
+
+def load_redis(client):
+    for key, entry in json.loads((SAMPLES / "redis.json").read_text()).items():
+        match entry:
+            case {"hash": fields}:
+                client.hset(key, mapping=fields)
+            case {"zset": scores}:
+                client.zadd(key, scores)
+            case {"list": items}:
+                client.rpush(key, *items)
+            case {"string": value}:
+                client.set(key, value)
+
+
+def load_tables():
+    call_command("migrate", "django_retrykit", "0002", verbosity=0)
+    connection.connection.executescript((SAMPLES / "tables.sql").read_text())
+    call_command("migrate", verbosity=0)
+
+
+@pytest.mark.parametrize("database", ["sqlite", None], ids=["tables", "redis"])
+def test_stored_jobs_go_on(make_site, database):
+    settings = {"KEY_PREFIX": "sample", "PARKING": "database" if database else "redis"}
+    settings["TASKS"] = {"step": {"idempotency": True}}
+    with servers.Redis() as redis, make_site(redis.url, database, backend=redis.url, retrykit=settings) as site:
+        load_tables() if database else load_redis(redis.client)
+        site.worker(queues=["samples"])
+        row = site.row("failed")
+        assert (row.reason, row.attempts, row.exception_message, row.traceback) == ("exhausted", 2, "boom", "Traceback")
+        assert Requeuer(site.kit).requeue(row.job_id, row.generation)
+        for name in ("failed", "batched", "parked"):
+            assert site.ended(site.app.AsyncResult(name)) == RESULT
+        assert (ledger.read("parked")[-1]["attempt"], site.row("verdict").attempts) == (2, 2)
+        site.until(lambda: site.state(site.app.AsyncResult("revoked")) == "REVOKED")
+        if not database:
+            assert [(status.name, status.forced, status.held) for status in breakers()] == [("bank", True, 1)]
+            force_breaker("bank", "closed")
+            assert site.ended(site.app.AsyncResult("held")) == RESULT
+            assert site.ended(tasks.step.apply_async((0, "done", ["fail"]), task_id="done")) == "earlier"
+
+
+def test_a_row_of_a_newer_format_is_left_alone(local, key):
+    tasks.play.apply((key, ["giveup"]))
+    FailedJob.objects.update(format_version=2)
+    for action in (FailedJob.objects.get().requeue, FailedJob.objects.get().discard):
+        with pytest.raises(RequeueError, match="Upgrade retrykit"):
+            action()
+    assert FailedJob.objects.get().status == "failed"

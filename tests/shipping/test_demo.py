@@ -1,0 +1,50 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+from playwright.sync_api import expect
+
+from tests.support import servers
+from tests.support.browser import chromium, log_in
+from tests.support.needs import until
+from tests.support.site import ROOT
+
+
+@pytest.mark.timeout(600)
+def test_the_demo_tells_its_story_and_stops_all_that_it_started(tmp_path):
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("REDIS_URL", "DJANGO_SETTINGS_MODULE")
+    }
+    output = tmp_path / "output"
+    with open(output, "w") as file:
+        demo = subprocess.Popen(
+            [sys.executable, ROOT / "example_project/demo.py", "--webhooks", "20"], stdout=file, env=env
+        )
+    try:
+        until(lambda: "Your turn" in output.read_text() or demo.poll() is not None, 400, output.read_text)
+        text, started = output.read_text(), psutil.Process(demo.pid).children(recursive=True)
+        for words in (
+            "retry in",
+            "succeeded at attempt 2",
+            "gave up",
+            "warehouse is open",
+            "warehouse is closed",
+        ):
+            assert words in text
+        with chromium() as page:
+            log_in(page, re.search(r"Admin: +(\S+)", text)[1], re.search(r"Password: (\S+)", text)[1])
+            page.get_by_role("button", name="Requeue").first.click()
+            page.get_by_role("button", name="Yes, requeue").click()
+            expect(page.get_by_text("19 jobs requeued")).to_be_visible(timeout=60_000)
+        demo.send_signal(signal.SIGINT)
+        assert demo.wait(60) == 0
+        until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in started))
+    finally:
+        if demo.poll() is None:
+            servers.kill_tree(demo)

@@ -1,0 +1,56 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+
+import pytest
+
+import celery_retrykit
+from celery_retrykit import RetryPolicy
+from celery_retrykit.cli import retrykit
+from celery_retrykit.settings import Settings
+from tests.support.site import ROOT
+
+PAGES = sorted((ROOT / "docs").glob("*.md"))
+
+# Runs a page's examples in turn, as one module of a Django project. A RETRYKIT that one assigns takes effect.
+RUNNER = """
+import sys, django
+django.setup()
+import tests.project
+from celery_retrykit.task.startup import problems
+from django.conf import settings
+for _example in sys.argv[1:]:
+    exec(_example)
+    settings.RETRYKIT = globals().get("RETRYKIT", {})
+    assert problems(tests.project.app) == [], problems(tests.project.app)
+"""
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if examples(p) and p.stem != "without-django"], ids=lambda p: p.stem
+)
+def test_the_examples_run(make_site, page):
+    with make_site("memory://") as site:
+        runner = site.spawn("-c", RUNNER, *examples(page))
+        assert runner.process.wait(60) == 0, runner.log()
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda p: p.stem)
+def test_the_links(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            assert anchor in [
+                title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            ]
+
+
+def test_every_public_name_field_setting_and_command_is_in_the_manual():
+    text = "".join(page.read_text() for page in PAGES)
+    names = [*celery_retrykit.__all__, *RetryPolicy.model_fields, *Settings.model_fields, *retrykit.commands]
+    assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
