@@ -8,11 +8,12 @@ from uuid import uuid4
 from django.db import connection
 
 from benchmarks.harness import OURS, plain_redis, say, site_for, spread
-from celery_retrykit.jobs.dispatcher import dispatch_due
+from celery_retrykit.jobs.dispatcher import dispatch_due, duties
 from celery_retrykit.jobs.envelope import compose
 from celery_retrykit.jobs.sending import Outgoing
 from celery_retrykit.stores.parking import Parked
 from celery_retrykit.stores.redis_parking import LUA_PARKING, label_of
+from celery_retrykit.worker.ticker import Ticker
 from tests import tasks
 from tests.support import ledger, servers
 from tests.support.site import Site, sqlite
@@ -58,6 +59,21 @@ def rate(site: Site, job: Parked) -> float:
     return DUE / seconds
 
 
+def lateness_ms(site: Site, job: Parked) -> list[float]:
+    """From each of 20 jobs' due time until it is on the broker, with the dispatcher otherwise idle."""
+    tickers, late = [Ticker(site.kit, group) for group in duties(site.kit)], []
+    for ticker in tickers:
+        ticker.start()
+    for number in range(20):
+        due = time.time() + 0.05 + number / 40
+        site.kit.parking[0].park(job, due - time.time())
+        site.kit.redis.brpop(site.queue)
+        late.append(1000 * (time.time() - due))
+    for ticker in tickers:
+        ticker.stop()
+    return late
+
+
 def main() -> None:
     for name in ("Redis", "SQLite", "PostgreSQL", "MariaDB"):
         with ExitStack() as stack:
@@ -68,6 +84,7 @@ def main() -> None:
             redis = stack.enter_context(plain_redis())
             site = stack.enter_context(site_for(OURS, redis, database=database, retrykit=settings))
             job = Outgoing(compose(tasks.play, str(uuid4()), (), {}), 0).parked()
+            say(f"{name}: late by, in ms", spread(lateness_ms(site, job), 0))
             alone = spread([rate(site, job) for _ in range(3)], 0)
             fill(site, job)
             assert site.kit.parking[0].count() >= LATER

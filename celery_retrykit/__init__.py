@@ -8,7 +8,7 @@ from celery_retrykit.policy.backoff import Exponential, Fixed, Linear, Random, S
 from celery_retrykit.policy.context import RetryContext, current_context
 from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.policy.http import register_http_error
-from celery_retrykit.policy.listeners import RetryListener
+from celery_retrykit.policy.listeners import BreakerChange, RetryListener
 from celery_retrykit.policy.outcomes import BreakerOpen, Discard, GiveUp, RetriesExhausted, RetryLater, Snooze
 from celery_retrykit.policy.retry_policy import RetryPolicy
 from celery_retrykit.policy.rules import Rule
@@ -17,6 +17,7 @@ from celery_retrykit.task.base import RetryTask
 from celery_retrykit.task.durable import durable
 
 __all__ = [
+    "BreakerChange",
     "BreakerOpen",
     "Discard",
     "Exponential",

@@ -14,7 +14,7 @@ READY = "The worker is ready."
 
 def build(site):
     modules = [*site.get("tasks", ["tests.tasks"]), *site.get("include", ())]
-    app = Celery("tests", include=modules if SITE else ["tests.tasks"])
+    app = Celery("tests", task_cls=site.get("task_cls"), include=modules if SITE else ["tests.tasks"])
     app.conf.update(
         broker_url=site.get("broker", "memory://"),
         result_backend=site.get("backend"),

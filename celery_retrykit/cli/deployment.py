@@ -67,7 +67,7 @@ def dispatch(app: Celery) -> None:
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
-    tickers = [Ticker(kit, name, duty) for name, duty in duties(kit).items()]
+    tickers = [Ticker(kit, group) for group in duties(kit)]
     for ticker in tickers:
         ticker.start()
     say("Dispatching parked and requeued jobs.")

@@ -33,23 +33,27 @@ _HEARTBEAT_EVERY = 5.0
 Duty = Callable[[], float]
 
 
-def duties(kit: Kit) -> dict[str, Duty]:
-    """The dispatcher's work, by name. Each duty runs by itself, so one store's outage delays no other."""
-    work: dict[str, Duty] = {}
-    for index, store in enumerate(kit.parking):
-        poll = _POLL if store is kit.redis_parking else _SLOW_POLL
-        work[f"parked-{index}"] = partial(dispatch_due, kit, store, poll)
-    if guards := kit.redis_guards:
-        work["guards"] = lambda: 0 if guards.tick() else _POLL
-    if kit.failures:
-        work |= {
-            "upkeep": _Upkeep(kit),
-            "batches": partial(run_batches, kit),
-            "retention": partial(prune, kit),
+def duties(kit: Kit) -> list[dict[str, Duty]]:
+    """The dispatcher's work by name, in a group for each thread.
+
+    Apart, so that neither a store's outage nor a slow mail server delays the rest; together, since each thread
+    keeps a database connection.
+    """
+    on_redis: dict[str, Duty] = {}
+    urgent: dict[str, Duty] = {}
+    chores: dict[str, Duty] = {}
+    if (parking := kit.redis_parking) and (guards := kit.redis_guards):
+        on_redis = {
+            "guards": lambda: 0 if guards.tick() else _POLL,
+            "parked in Redis": partial(dispatch_due, kit, parking),
         }
+    if kit.failures:
+        urgent |= {"requeues": _Upkeep(kit), "batches": partial(run_batches, kit)}
+        chores["retention"] = partial(prune, kit)
     if kit.database:
-        work |= kit.database.duties()
-    return work
+        urgent["parked in the database"] = partial(dispatch_due, kit, kit.database.parking, _SLOW_POLL)
+        chores |= kit.database.duties()
+    return [group for group in (on_redis, urgent, chores) if group]
 
 
 def is_alive(kit: Kit) -> bool:

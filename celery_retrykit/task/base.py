@@ -56,6 +56,10 @@ class RetryTask(Task):  # type: ignore[misc]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        if (cls.name or "").startswith("celery."):
+            # With RetryTask as the app's task_cls, Celery's own tasks derive from it, and must stay as they are.
+            cls.retries_by_policy, cls.Strategy, cls.Request = False, Task.Strategy, Task.Request
+            return
         refuse_conflicts(cls)
         # A mixin's __call__ must run inside the attempt. Around it, a transaction would roll the row back.
         outermost = next(c for c in cls.__mro__ if "__call__" in vars(c))
@@ -69,7 +73,8 @@ class RetryTask(Task):  # type: ignore[misc]
     @classmethod
     def on_bound(cls, app: Celery) -> None:
         super().on_bound(app)
-        _names.add(cls.name or app.gen_task_name(cls.__name__, cls.__module__))
+        if cls.retries_by_policy:
+            _names.add(cls.name or app.gen_task_name(cls.__name__, cls.__module__))
         install(app)
 
     @_as_attempt
@@ -98,6 +103,8 @@ class RetryTask(Task):  # type: ignore[misc]
 
     def apply(self, args: Any = None, kwargs: Any = None, *positional: Any, **options: Any) -> EagerResult:
         """Run every attempt here and now, with no waits."""
+        if not self.retries_by_policy:
+            return super().apply(args, kwargs, *positional, **options)
         names = ("link", "link_error", "task_id", "retries", "throw")
         return eager.apply(
             self, super().apply, args, kwargs, dict(zip(names, positional, strict=False)) | options

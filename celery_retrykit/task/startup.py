@@ -17,7 +17,7 @@ from celery_retrykit.task.options import HANDLERS, check_handler, is_a_policy, p
 
 
 def retry_tasks(app: Celery) -> list[RetryTask]:
-    return [task for _, task in sorted(app.tasks.items()) if isinstance(task, RetryTask)]
+    return [task for _, task in sorted(app.tasks.items()) if getattr(task, "retries_by_policy", False)]
 
 
 def task_policies(app: Celery) -> list[tuple[str, str, RetryPolicy]]:

@@ -26,7 +26,7 @@ class Errand:
 class Courier:
     def __init__(self, kit: Kit) -> None:
         self.kit = kit
-        self.ticker = Ticker(kit, "courier", self._tick)
+        self.ticker = Ticker(kit, {"owed writes": self._tick})
         self._errands: deque[Errand] = deque()
 
     def run(self, errand: Errand) -> None:
@@ -61,6 +61,7 @@ class Courier:
                 self.ticker.close_database()
                 errand.due = time.monotonic() + _RETRY_AFTER
                 return _RETRY_AFTER
+        self.ticker.close_database()  # errands are rare
         return min((errand.due - time.monotonic() for errand in self._errands.copy()), default=_IDLE)
 
     def _try(self, errand: Errand) -> bool:

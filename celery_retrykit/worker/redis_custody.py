@@ -25,7 +25,7 @@ _SWEEP_LIMIT = 200
 class Custody:
     def __init__(self, kit: Kit, courier: Courier) -> None:
         self.kit, self.courier = kit, courier
-        self.ticker = Ticker(kit, "custody", self._tick)
+        self.ticker = Ticker(kit, {"held messages": self._tick})
         self._lock = threading.Lock()
         self._channel: Any = None
         self._fetcher: Fetcher | None = None

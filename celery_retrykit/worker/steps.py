@@ -38,11 +38,11 @@ class Services(bootsteps.StartStopStep):  # type: ignore[misc]
     def __init__(self, consumer: Any, **options: Any) -> None:
         kit = get_kit(consumer.app)
         courier = consumer.retrykit_courier = Courier(kit)
-        self.tickers = [courier.ticker, *(Ticker(kit, name, duty) for name, duty in duties(kit).items())]
+        self.tickers = [courier.ticker, *(Ticker(kit, group) for group in duties(kit))]
         if address := kit.settings.METRICS:
             from celery_retrykit import metrics
 
-            self.tickers.append(Ticker(kit, "metrics", metrics.Endpoint(kit, *address).refresh))
+            self.tickers.append(Ticker(kit, {"metrics": metrics.Endpoint(kit, *address).refresh}))
         self.custody = None
         transport = consumer.conninfo.transport
         plain_redis = transport.driver_type == "redis" and "cluster" not in type(transport).__module__

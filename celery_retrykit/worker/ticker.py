@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
 
 from celery_retrykit.jobs.dispatcher import Duty
@@ -17,15 +18,15 @@ _paused: list["Ticker"] = []
 
 
 class Ticker:
-    """Calls a duty until it is stopped. A thread, since the worker's timer stands still during a solo task."""
+    """Calls its duties until it is stopped. A thread, since the worker's timer stands still during a solo task."""
 
-    def __init__(self, kit: Kit, name: str, duty: Duty) -> None:
-        self.kit, self.name, self.duty = kit, name, duty
+    def __init__(self, kit: Kit, duties: dict[str, Duty]) -> None:
+        self.kit, self.duties = kit, duties
         self.lock = threading.Lock()
         self.close_database: Callable[[], None] = lambda: None
         self._wake = threading.Event()
         self._stopped = False
-        self._thread = threading.Thread(target=self._loop, name=f"retrykit-{name}", daemon=True)
+        self._thread = threading.Thread(target=self._loop, name=f"retrykit: {', '.join(duties)}", daemon=True)
 
     def start(self) -> None:
         _running.append(self)
@@ -49,18 +50,26 @@ class Ticker:
         with self.lock:
             if self.kit.database:
                 self.close_database = self.kit.database.closer()
+        due = dict.fromkeys(self.duties, 0.0)
         while not self._stopped:
             self._wake.clear()
-            with self.lock:
-                try:
-                    pause = self.duty()
-                except Exception as error:
-                    warn_rarely(f"The background work '{self.name}' failed, and is tried each second", error)
-                    self.close_database()
-                    pause = _AFTER_ERROR
+            name = min(due, key=due.__getitem__)
+            pause = self._call(name)
+            due[name] = time.monotonic() + pause
             if not self._stopped:
-                self._wake.wait(max(pause, 0.001))  # long enough for a fork to take the lock
+                self._wake.wait(
+                    max(min(due.values()) - time.monotonic(), 0.001)
+                )  # time for a fork to take the lock
         self.close_database()
+
+    def _call(self, name: str) -> float:
+        with self.lock:
+            try:
+                return self.duties[name]()
+            except Exception as error:
+                warn_rarely(f"Cannot do the background work on {name}; it is tried each second", error)
+                self.close_database()
+                return _AFTER_ERROR
 
 
 def _pause() -> None:

@@ -102,6 +102,7 @@ class FailedJobAdmin(_Base):  # type: ignore[valid-type,misc]
             {
                 "title": "Failed jobs",
                 "tabs": pages.tabs(self.admin_site, "changelist"),
+                **pages.WIDE,
                 **(extra_context or {}),
             },
         )

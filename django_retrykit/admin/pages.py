@@ -20,6 +20,9 @@ from django_retrykit.models import FailedJob
 _PERMISSIONS = {verb: f"{verb}_failedjob" for verb in ("view", "requeue", "discard", "change", "reveal")}
 _PERMISSIONS["force"] = "force_breaker"
 
+#: The tabs take the place of the admin's side menu, whose room the tables need.
+WIDE = {"is_nav_sidebar_enabled": False}
+
 _TABS = {
     "overview": "Overview",
     "incidents": "Incidents",
@@ -50,7 +53,7 @@ def page(
     shared = {"opts": FailedJob._meta, "title": title, "tabs": tabs(site, tab or template)}
     shared["may"] = {verb: may(request, verb) for verb in _PERMISSIONS}
     return TemplateResponse(
-        request, f"django_retrykit/{template}.html", site.each_context(request) | shared | context
+        request, f"django_retrykit/{template}.html", site.each_context(request) | shared | WIDE | context
     )
 
 

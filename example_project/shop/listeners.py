@@ -1,7 +1,6 @@
 import sys
 
-from celery_retrykit import RetryContext, RetryListener
-from celery_retrykit.policy.listeners import BreakerChange
+from celery_retrykit import BreakerChange, RetryContext, RetryListener
 
 
 def say(text: str) -> None:

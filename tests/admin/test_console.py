@@ -154,7 +154,7 @@ def test_the_overview_counts_warns_and_outlives_redis(make_site, staff, key):
         ]
         assert sum(bar.value for bar in context["causes"][0].trend) == 3
         assert "No dispatcher is alive" in context["troubles"][0]
-        dispatcher.duties(site.kit)["upkeep"]()
+        dispatcher.duties(site.kit)[1]["requeues"]()
         assert client.get(f"{JOBS}overview/").context["troubles"] == []
     with make_site(f"redis://127.0.0.1:{free_port()}"):
         client = staff("view")

@@ -22,7 +22,12 @@ RESULT = [Decimal("19.90"), "done"]
 def test_the_header():
     header = Header.read((SAMPLES / "header.json").read_text(), "sample")
     assert (header.job, header.generation, header.started, header.crashes) == ("sample", 2, 1790000000, 1)
-    assert (header.held, header.previous_wait, header.rule_counts, header.home.queue) == (2.5, 4, (0, 1), "first")
+    assert (header.held, header.previous_wait, header.rule_counts, header.home.queue) == (
+        2.5,
+        4,
+        (0, 1),
+        "first",
+    )
     assert [(attempt.number, attempt.message, attempt.wait) for attempt in header.history] == [(1, "boom", 4)]
     assert load_state(header.state) == {"total": Decimal("0.10")}
 
@@ -50,11 +55,19 @@ def load_tables():
 def test_stored_jobs_go_on(make_site, database):
     settings = {"KEY_PREFIX": "sample", "PARKING": "database" if database else "redis"}
     settings["TASKS"] = {"step": {"idempotency": True}}
-    with servers.Redis() as redis, make_site(redis.url, database, backend=redis.url, retrykit=settings) as site:
+    with (
+        servers.Redis() as redis,
+        make_site(redis.url, database, backend=redis.url, retrykit=settings) as site,
+    ):
         load_tables() if database else load_redis(redis.client)
         site.worker(queues=["samples"])
         row = site.row("failed")
-        assert (row.reason, row.attempts, row.exception_message, row.traceback) == ("exhausted", 2, "boom", "Traceback")
+        assert (row.reason, row.attempts, row.exception_message, row.traceback) == (
+            "exhausted",
+            2,
+            "boom",
+            "Traceback",
+        )
         assert Requeuer(site.kit).requeue(row.job_id, row.generation)
         for name in ("failed", "batched", "parked"):
             assert site.ended(site.app.AsyncResult(name)) == RESULT

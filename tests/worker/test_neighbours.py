@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import pytest
 
+from celery_retrykit.task.startup import retry_tasks
 from tests import tasks
 from tests.support import ledger
 from tests.support.needs import free_port
@@ -100,3 +101,13 @@ def test_plain_tasks_behave_as_before(make_site, key):
         assert isinstance(site.ended(result), OSError)
         assert [entry["headers"] for entry in ledger.read(key)] == [None] * 3
         assert site.rows() == []
+
+
+def test_as_the_apps_task_class_it_leaves_celerys_own_tasks_alone(make_site, key):
+    with make_site(
+        task_cls="celery_retrykit:RetryTask", retrykit={"POLICIES": {"default": tasks.QUICK}}
+    ) as site:
+        site.worker()
+        assert site.ended(tasks.plain.map([1, 2]).delay()) == [1, 2]
+        assert site.row(site.app.send_task("plain", ()).id).attempts == 3
+        assert "celery." not in "".join(task.name for task in retry_tasks(site.app))
