@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -27,6 +28,12 @@ _MOST_SECRETS = 2000
 _SHORT = 4
 
 
+@lru_cache(maxsize=4096)
+def _looks_secret(name: str) -> bool:
+    words = (word.lower() for word in _WORDS.findall(name))
+    return bool(_SECRET_PART.search(re.sub("[^a-z]", "", name.lower())) or _SECRET_WORDS.intersection(words))
+
+
 class Redactor:
     """Knows which names are secret and, once it has learnt a job's arguments, which values are."""
 
@@ -36,12 +43,8 @@ class Redactor:
 
     def is_secret(self, name: object) -> bool:
         text = (name.decode(errors="replace") if isinstance(name, bytes) else str(name))[:200]
-        words = [word.lower() for word in _WORDS.findall(text)]
-        return bool(
-            _SECRET_PART.search(re.sub("[^a-z]", "", text.lower()))
-            or _SECRET_WORDS.intersection(words)
-            or any(text.lower() == pattern or fnmatchcase(text.lower(), pattern) for pattern in self.names)
-        )
+        lower = text.lower()
+        return _looks_secret(text) or any(lower == name or fnmatchcase(lower, name) for name in self.names)
 
     def learn(self, arguments: Mapping[str, Any]) -> "Redactor":
         for secret in self._secrets(arguments, False, _DEPTH, set()):
