@@ -1,4 +1,4 @@
-"""worker CPU in all its processes, in ms, for each success and each retry; median (lowest to highest) of 5"""
+"""worker CPU in all its processes, in ms, for each success and each retry; median (lowest to highest) of 15"""
 
 import time
 from collections import defaultdict
@@ -14,7 +14,7 @@ from tests.support.needs import until
 from tests.support.servers import Redis
 from tests.support.site import Process, Site
 
-ROUNDS, SUCCESSES, RETRIED, RETRIES = 5, 1000, 200, 5
+ROUNDS, SUCCESSES, RETRIED, RETRIES = 15, 300, 50, 5
 GUARDS = ("breaker", "budget", "concurrency", "idempotency")
 
 

@@ -106,6 +106,21 @@ class Redis(Server):
         self.client.ping()
 
 
+class Sentinel(Redis):
+    def __init__(self, master):
+        super().__init__()
+        self.master = master
+
+    def prepare(self):
+        (self.folder / "conf").write_text(
+            f"bind 127.0.0.1\nport {self.port}\nsentinel monitor main 127.0.0.1 {self.master.port} 1\n"
+            "sentinel down-after-milliseconds main 1000\n"
+        )
+
+    def command(self):
+        return [super().command()[0], str(self.folder / "conf"), "--sentinel"]
+
+
 class RabbitMQ(Server):
     def __init__(self):
         super().__init__()

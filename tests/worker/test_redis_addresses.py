@@ -1,0 +1,77 @@
+"""Each way to name a Redis broker also leads retrykit's own client to it."""
+
+import subprocess
+
+import pytest
+import redis
+
+from tests import tasks
+from tests.support import servers
+from tests.support.needs import free_port, program, until
+
+PARKED = {"PARK_AFTER": 0}
+
+
+def retry_give_up_and_requeue(site, key):
+    """With no database, so the wait and the row are both in Redis."""
+    job = tasks.play.delay(key, ["fail", "giveup", "ok"])
+    assert site.row(job.id).attempts == 2
+    assert site.celery("retrykit", "requeue", job.id).process.wait(60) == 0, site.logs()
+    site.row(job.id, "resolved")
+
+
+@pytest.mark.parametrize("way", ["password", "socket", "tls"])
+def test_a_broker_with(make_site, tmp_path, key, way):
+    port, pem, socket = free_port(), str(tmp_path / "tls.pem"), tmp_path / "s"
+    options, url = {
+        "password": (
+            ["--user", "shop", "on", ">p@ss/", "~*", "&*", "+@all"],
+            "redis://shop:p%40ss%2F@{plain}/3",
+        ),
+        "socket": (["--unixsocket", str(socket)], f"redis+socket://{socket}?virtual_host=3"),
+        "tls": (
+            [
+                "--tls-port",
+                str(port),
+                "--tls-cert-file",
+                pem,
+                "--tls-key-file",
+                pem,
+                "--tls-auth-clients",
+                "no",
+            ],
+            f"rediss://127.0.0.1:{port}/3?ssl_cert_reqs=required&ssl_ca_certs={pem}",
+        ),
+    }[way]
+    if way == "tls":
+        make = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+        subprocess.run([program("openssl"), *make.split(), "-keyout", pem, "-out", pem], check=True)
+    with servers.Redis(*options) as server, redis.Redis(port=server.port, db=3) as third:
+        if way == "password":  # so only the named user can run retrykit's scripts
+            third.execute_command("ACL SETUSER default -eval -evalsha")
+        with make_site(url.format(plain=f"127.0.0.1:{server.port}"), None, retrykit=PARKED) as site:
+            site.worker()
+            retry_give_up_and_requeue(site, key)
+            assert third.keys(f"{site.kit.prefix}*")
+            assert not server.client.keys()
+
+
+def test_sentinel_through_a_failover(make_site, key):
+    with (
+        servers.Redis("--repl-diskless-sync-delay", "0") as first,
+        servers.Redis("--replicaof", "127.0.0.1", str(first.port)) as second,
+    ):
+        until(lambda: second.client.info()["master_link_status"] == "up")
+        with servers.Sentinel(first) as sentinel:
+            until(lambda: sentinel.client.sentinel_slaves("main"))
+            nodes = f"sentinel://127.0.0.1:{sentinel.port}/0;sentinel://localhost:{sentinel.port}/0"
+            conf = {"broker_transport_options": {"master_name": "main"}}
+            with make_site(nodes, None, retrykit=PARKED, conf=conf) as site:
+                worker = site.worker()
+                waiting = tasks.play.delay(f"{key}waiting", ["later:3s", "giveup"])
+                site.until(lambda: second.client.exists(*site.kit.redis_parking.redis_keys))
+                first.kill()
+                until(lambda: sentinel.client.sentinel_master("main")["port"] == second.port)
+                assert site.row(waiting.id, timeout=60).reason == "gave_up"
+                retry_give_up_and_requeue(site, key)
+                assert worker.alive()
