@@ -1,5 +1,6 @@
 """the admin with a million rows on PostgreSQL; ms, median (lowest to highest) of 7"""
 
+import logging
 import time
 import tracemalloc
 
@@ -32,7 +33,9 @@ FROM django_retrykit_failedjob, generate_series(1, %s) i
 
 
 def fill() -> None:
+    logging.disable(logging.ERROR)
     tasks.play.apply(("bench", ["fail"]))
+    logging.disable(logging.NOTSET)
     with connection.cursor() as cursor:
         cursor.execute("SET maintenance_work_mem = '1GB'")
         cursor.execute(
@@ -73,10 +76,10 @@ def pages() -> None:
 
 
 def requeue(kit: object) -> None:
-    tracemalloc.start()
     started = time.monotonic()
     requeued = FailedJob.objects.filter(task_name="shop.task3").requeue()
     say(f"requeueing {requeued:,} rows returns after", f"{1000 * (time.monotonic() - started):.0f} ms")
+    tracemalloc.start()
     for sent in (1000, 2000, 4000):
         tracemalloc.reset_peak()
         while requeued.batch.load().sent < sent:

@@ -63,6 +63,7 @@ class FailedJobAdmin(_Base):  # type: ignore[valid-type,misc]
     search_fields = large.SEARCHED
     search_help_text = "By task, task id, error class or error message."
     actions = (actions.requeue, actions.discard)
+    list_per_page = 50
     paginator = large.CappedPaginator
     show_full_result_count = False
     show_facets = admin.ShowFacets.NEVER
