@@ -61,11 +61,15 @@ class Chaos:
             with suppress(psutil.NoSuchProcess, IndexError):
                 self.rng.choice(self.workers[index].family()[1:]).kill()
         else:
-            assert self.workers[index].alive(), (
-                f"A worker died by itself:\n{self.workers[index].log()[-3000:]}"
-            )
             self.workers[index].kill()
             self.workers[index] = self.new_worker()
+
+    def supervise(self):
+        """Celery itself exits if it loses a child while it starts. No worker may die of anything else."""
+        for index, worker in enumerate(self.workers):
+            if not worker.alive():
+                assert "Could not start worker processes" in worker.log(), worker.log()[-3000:]
+                self.workers[index] = self.new_worker()
 
     def succeeded(self):
         return Counter(
@@ -99,6 +103,7 @@ class Chaos:
         runs, since = None, time.monotonic()
         while time.monotonic() - since < patience:
             time.sleep(0.5)
+            self.supervise()
             if len(self.accounted()) >= count:
                 return
             if runs != (runs := ledger.count(self.site.queue)):
@@ -113,7 +118,6 @@ class Chaos:
         )
         print(f"  succeeded more than once: {sum(count > 1 for count in successes.values())}")
         print(f"  lost: {len(lost)} {sorted(lost)[:10] or ''}", flush=True)
-        assert all(worker.alive() for worker in self.workers), self.site.logs()
         return len(lost)
 
 

@@ -48,7 +48,7 @@ end
 local function timer(at)
   if at and queued() > 0 then
     redis.call('ZADD', timers, num(at), a.id)
-    keep(timers, queue_ttl())
+    keep(timers, math.max(queue_ttl(), 60))  -- a queue may have been restored with no expiry
   else
     redis.call('ZREM', timers, a.id)
   end
