@@ -66,7 +66,7 @@ def lateness_ms(site: Site, job: Parked) -> list[float]:
         ticker.start()
     for number in range(20):
         due = time.time() + 0.05 + number / 40
-        site.kit.parking[0].park(job, due - time.time())
+        site.kit.parking[0].park(replace(job, key=uuid4().hex), due - time.time())
         site.kit.redis.brpop(site.queue)
         late.append(1000 * (time.time() - due))
     for ticker in tickers:

@@ -32,4 +32,5 @@ def build(site):
 
 if SITE:
     app = build(SITE)
+    app.set_default()  # for the threads of a web server, whichever of its checks came first
     signals.worker_ready.connect(lambda **_: print(READY, file=sys.__stdout__), weak=False)
