@@ -1,5 +1,6 @@
 """The tasks that the tests' workers run. Most follow a script, one step for each run; the last repeats."""
 
+import gc
 import os
 import signal
 import sys
@@ -339,3 +340,8 @@ class Service:
 
 class Special(Service):
     pass
+
+
+@shared_task(name="frozen")
+def count_frozen_objects():
+    return gc.get_freeze_count()

@@ -8,7 +8,7 @@ from celery_retrykit.jobs.dispatcher import duties
 from celery_retrykit.jobs.kit import get_kit
 from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.task.startup import problems
-from celery_retrykit.worker import revokes
+from celery_retrykit.worker import memory, revokes
 from celery_retrykit.worker.courier import Courier
 from celery_retrykit.worker.redis_custody import Custody
 from celery_retrykit.worker.strays import Strays
@@ -16,7 +16,7 @@ from celery_retrykit.worker.ticker import Ticker
 
 
 class Preflight(bootsteps.Step):  # type: ignore[misc]
-    """Refuses to start a worker on a bad policy or setting."""
+    """Refuses to start a worker on a bad policy or setting, and prepares for its child processes."""
 
     def __init__(self, worker: Any, **options: Any) -> None:
         if found := problems(worker.app):
@@ -25,6 +25,7 @@ class Preflight(bootsteps.Step):  # type: ignore[misc]
             from celery_retrykit import metrics
 
             metrics.share_between_processes()
+        memory.install()
 
 
 class Services(bootsteps.StartStopStep):  # type: ignore[misc]
