@@ -89,6 +89,14 @@ class RetryRequest(Request):  # type: ignore[misc]
         super().cancel(*args, **kwargs)
         self._forget_start()
 
+    def _announce_cancelled(self, *args: Any, **kwargs: Any) -> None:
+        """The result backend may have gone with the broker. Celery 5.5 would exit on its error."""
+        try:
+            super()._announce_cancelled(*args, **kwargs)
+        except Exception as error:
+            self._already_cancelled = True
+            warn_rarely("Cannot store the state of a cancelled job", error)
+
     def on_retry(self, exc_info: Any) -> None:
         if database := self.courier.kit.database:
             database.count_retry()

@@ -8,7 +8,7 @@ from celery_retrykit.jobs.dispatcher import duties
 from celery_retrykit.jobs.kit import get_kit
 from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.task.startup import problems
-from celery_retrykit.worker import memory, revokes
+from celery_retrykit.worker import memory, revokes, running_jobs
 from celery_retrykit.worker.courier import Courier
 from celery_retrykit.worker.redis_custody import Custody
 from celery_retrykit.worker.strays import Strays
@@ -55,6 +55,7 @@ class Services(bootsteps.StartStopStep):  # type: ignore[misc]
         revokes.install()
 
     def start(self, consumer: Any) -> None:
+        running_jobs.keep(consumer.pool)
         if self.custody:
             self.custody.adopt(consumer.task_consumer.channel)
         for ticker in self.tickers:

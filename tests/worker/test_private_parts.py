@@ -6,6 +6,7 @@ import pytest
 from celery import _state
 from celery.app import trace
 from celery.backends.base import Backend
+from celery.concurrency import asynpool, prefork
 from celery.worker import control, loops, request, state, strategy
 from celery.worker.consumer import consumer, tasks
 from kombu.transport import redis, virtual
@@ -32,7 +33,13 @@ USES = [
     (request.Request.revoked, "self.maybe_expire()"),
     (request.Request, "def _context(self)"),
     (request.create_request_cls, "self.on_failure(retval, return_ok=True)"),
+    (request.Request.cancel, "self._announce_cancelled("),
+    (request.Request._announce_cancelled, "self._already_cancelled = True"),
     (state, "should_terminate = None"),
+    # worker/running_jobs.py
+    (consumer.Consumer.on_close, "self.pool.flush()"),
+    (prefork.TaskPool.on_start, "self._pool = "),
+    (asynpool.AsynPool.flush, "self._cache.values()"),
     # worker/strays.py
     *(
         (consumer.Consumer.create_task_handler, f"self.on_{name}")
