@@ -171,6 +171,7 @@ def test_the_number_of_queries_does_not_grow_with_the_rows(local, staff, key):
 
     client = staff("view")
     fail(key)
+    queries()  # Django asks a new connection whether it supports JSON
     with_one = queries()
     for word in "abcdefgh":
         fail(key, f"fail:{word}")
