@@ -2,14 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint chaos bench matrix
+.PHONY: demo quick test lint chaos bench matrix
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/python example_project/demo.py $(ARGS)
 
+quick: $(VENV)/.has-test
+	$(BIN)/python -m pytest -n 2 -m 'not slow' $(ARGS)
+
+# More processes than cores, since these tests mostly wait.
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 4 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(BIN)/ruff check .

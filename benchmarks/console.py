@@ -10,7 +10,7 @@ from django.test import Client
 from django.test.utils import CaptureQueriesContext
 
 from benchmarks.harness import OURS, plain_redis, say, site_for, spread
-from celery_retrykit.jobs.batches import run_batches
+from celery_retrykit.operations.batches import run_batches
 from django_retrykit.models import FailedJob
 from tests import tasks
 from tests.support import servers
@@ -75,7 +75,7 @@ def pages() -> None:
         say(name, f"{spread(times[1:], 0)}; {len(queries)} queries")
 
 
-def requeue(kit: object) -> None:
+def requeue(runtime: object) -> None:
     started = time.monotonic()
     requeued = FailedJob.objects.filter(task_name="shop.task3").requeue()
     say(f"requeueing {requeued:,} rows returns after", f"{1000 * (time.monotonic() - started):.0f} ms")
@@ -83,7 +83,7 @@ def requeue(kit: object) -> None:
     for sent in (1000, 2000, 4000):
         tracemalloc.reset_peak()
         while requeued.batch.load().sent < sent:
-            run_batches(kit)
+            run_batches(runtime)
         say(
             f"peak of Python's heap, up to {sent:,} sent",
             f"{tracemalloc.get_traced_memory()[1] / 2**20:.1f} MiB",
@@ -96,4 +96,4 @@ def main() -> None:
         with site_for(OURS, redis, database=database.database()) as site:
             fill()
             pages()
-            requeue(site.kit)
+            requeue(site.runtime)

@@ -8,12 +8,14 @@ from uuid import uuid4
 from django.db import connection
 
 from benchmarks.harness import OURS, plain_redis, say, site_for, spread
-from celery_retrykit.jobs.dispatcher import dispatch_due, duties
-from celery_retrykit.jobs.envelope import compose
+from celery_retrykit.background import duties
+from celery_retrykit.jobs.dispatcher import dispatch_due
 from celery_retrykit.jobs.sending import Outgoing
+from celery_retrykit.messages.compose import compose
 from celery_retrykit.stores.parking import Parked
 from celery_retrykit.stores.redis_parking import LUA_PARKING, label_of
-from celery_retrykit.worker.ticker import Ticker
+from celery_retrykit.ticker import Ticker
+from celery_retrykit.worker.patches import speed_up_publishing
 from tests import tasks
 from tests.support import ledger, servers
 from tests.support.site import Site, sqlite
@@ -32,13 +34,13 @@ FROM django_retrykit_parkedjob, n a, n b
 
 
 def fill(site: Site, job: Parked) -> None:
-    if not site.kit.database:
+    if not site.runtime.database:
         for start in range(0, LATER, 10_000):
-            site.kit.redis.eval(
-                FILL_REDIS, 6, *site.kit.redis_parking.redis_keys, start, label_of(job), job.message
+            site.runtime.redis.eval(
+                FILL_REDIS, 6, *site.runtime.redis_parking.redis_keys, start, label_of(job), job.message
             )
         return
-    site.kit.parking[0].park(job, 9000)
+    site.runtime.parking[0].park(job, 9000)
     number = "1000000 + a.i * 1000 + b.i"
     unique = f"CAST({number} AS TEXT)" if connection.vendor != "mysql" else number
     with connection.cursor() as cursor:
@@ -47,27 +49,27 @@ def fill(site: Site, job: Parked) -> None:
 
 
 def rate(site: Site, job: Parked) -> float:
-    store = site.kit.parking[0]
+    store = site.runtime.parking[0]
     for _ in range(DUE):
         store.park(replace(job, key=uuid4().hex), 0)
     started = time.monotonic()
-    while dispatch_due(site.kit, store) == 0:
+    while dispatch_due(site.runtime, store) == 0:
         pass
     seconds = time.monotonic() - started
-    assert site.kit.redis.llen(site.queue) == DUE
-    site.kit.redis.delete(site.queue)
+    assert site.runtime.redis.llen(site.queue) == DUE
+    site.runtime.redis.delete(site.queue)
     return DUE / seconds
 
 
 def lateness_ms(site: Site, job: Parked) -> list[float]:
     """From each of 20 jobs' due time until it is on the broker, with the dispatcher otherwise idle."""
-    tickers, late = [Ticker(site.kit, group) for group in duties(site.kit)], []
+    tickers, late = [Ticker(site.runtime, group) for group in duties(site.runtime)], []
     for ticker in tickers:
         ticker.start()
     for number in range(20):
         due = time.time() + 0.05 + number / 40
-        site.kit.parking[0].park(replace(job, key=uuid4().hex), due - time.time())
-        site.kit.redis.brpop(site.queue)
+        site.runtime.parking[0].park(replace(job, key=uuid4().hex), due - time.time())
+        site.runtime.redis.brpop(site.queue)
         late.append(1000 * (time.time() - due))
     for ticker in tickers:
         ticker.stop()
@@ -83,11 +85,12 @@ def main() -> None:
             settings = {"PARKING": "database" if database else "redis"}
             redis = stack.enter_context(plain_redis())
             site = stack.enter_context(site_for(OURS, redis, database=database, retrykit=settings))
-            job = Outgoing(compose(tasks.play, str(uuid4()), (), {}), 0).parked()
+            speed_up_publishing(site.runtime)
+            job = Outgoing(compose(tasks.play, str(uuid4()), (), {}), 0).parked(site.runtime.codec)
             say(f"{name}: late by, in ms", spread(lateness_ms(site, job), 0))
             alone = spread([rate(site, job) for _ in range(3)], 0)
             fill(site, job)
-            assert site.kit.parking[0].count() >= LATER
+            assert site.runtime.parking[0].count() >= LATER
             say(
                 f"{name}: jobs a second",
                 f"{alone}; beside a million, {spread([rate(site, job) for _ in range(3)], 0)}",

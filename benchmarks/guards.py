@@ -75,7 +75,7 @@ class Stage:
         for key in range(1000):
             for _ in range(5):
                 self.send(task, -key)
-        parked = self.site.kit.parking[0]
+        parked = self.site.runtime.parking[0]
         until(
             lambda: not (self.redis.llen(self.site.queue) or self.redis.hlen("unacked") or parked.count()),
             300,

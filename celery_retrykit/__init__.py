@@ -1,28 +1,46 @@
 """Retry policies, a failure store and requeueing for Celery."""
 
+from celery_retrykit.guards.breaker_status import BreakerStatus
 from celery_retrykit.inline.retrier import Retrier, retry
-from celery_retrykit.jobs.breakers import breakers, force_breaker
-from celery_retrykit.jobs.requeue import RequeueError
-from celery_retrykit.jobs.waiting import waiting_jobs
+from celery_retrykit.operations.breakers import breakers, force_breaker
+from celery_retrykit.operations.requeue import RequeueError
+from celery_retrykit.operations.waiting import WaitingJob, waiting_jobs
 from celery_retrykit.policy.backoff import Exponential, Fixed, Linear, Random, Steps
-from celery_retrykit.policy.context import RetryContext, current_context
+from celery_retrykit.policy.context import current_context
 from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.policy.http import register_http_error
 from celery_retrykit.policy.listeners import BreakerChange, RetryListener
-from celery_retrykit.policy.outcomes import BreakerOpen, Discard, GiveUp, RetriesExhausted, RetryLater, Snooze
-from celery_retrykit.policy.retry_policy import RetryPolicy
+from celery_retrykit.policy.outcomes import (
+    BreakerOpen,
+    Discard,
+    GiveUp,
+    HeldTooLong,
+    JobExpired,
+    RetriesExhausted,
+    RetryLater,
+    Snooze,
+    StateError,
+)
+from celery_retrykit.policy.progress import Attempt
+from celery_retrykit.policy.retry_policy import RetryContext, RetryPolicy
 from celery_retrykit.policy.rules import Rule
 from celery_retrykit.settings import get_policy
 from celery_retrykit.task.base import RetryTask
 from celery_retrykit.task.durable import durable
+from celery_retrykit.task.durable_types import DurableFunction
 
 __all__ = [
+    "Attempt",
     "BreakerChange",
     "BreakerOpen",
+    "BreakerStatus",
     "Discard",
+    "DurableFunction",
     "Exponential",
     "Fixed",
     "GiveUp",
+    "HeldTooLong",
+    "JobExpired",
     "Linear",
     "PolicyError",
     "Random",
@@ -36,7 +54,9 @@ __all__ = [
     "RetryTask",
     "Rule",
     "Snooze",
+    "StateError",
     "Steps",
+    "WaitingJob",
     "breakers",
     "current_context",
     "durable",

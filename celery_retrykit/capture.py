@@ -18,7 +18,7 @@ TYPE_LIMIT = 255
 MESSAGE_LIMIT = 4 * 1024
 TRACEBACK_LIMIT = 32 * 1024
 
-_WRAPPERS = ("celery_retrykit.task.", "celery.app.")
+_WRAPPERS = ("celery_retrykit.execution.", "celery_retrykit.task.", "celery.app.")
 
 # What differs between two occurrences of one cause: addresses, and any word with a digit in it.
 _VARYING = re.compile(r"\b[a-z][a-z0-9+.-]{0,20}://\S+|[\w.+-]+@[\w.-]+|[\w.-]*\d[\w.-]*", re.IGNORECASE)

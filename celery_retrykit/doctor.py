@@ -8,14 +8,16 @@ from typing import Any
 from celery import Celery
 from redis import ResponseError
 
+from celery_retrykit.checks import doubts, problems
+from celery_retrykit.execution.job import policy_of
 from celery_retrykit.jobs import dispatcher
-from celery_retrykit.jobs.census import take_census
-from celery_retrykit.jobs.kit import Kit, get_kit
 from celery_retrykit.log import error_line
+from celery_retrykit.operations.backlog import measure_backlog
 from celery_retrykit.policy.durations import in_words
+from celery_retrykit.runtime import Runtime, get_runtime
 from celery_retrykit.stores import redis_client
-from celery_retrykit.task.options import policy_of
-from celery_retrykit.task.startup import doubts, problems, retry_tasks
+from celery_retrykit.task.protection import protected_tasks
+from celery_retrykit.worker import patches
 
 RECOMMENDED_VISIBILITY = 60
 _SHORTEST_VISIBILITY = 3
@@ -36,17 +38,22 @@ def examine(app: Celery) -> list[Finding]:
         return [
             Finding("danger", str(error), "Workers refuse to start until this is mended.") for error in errors
         ]
-    kit = get_kit(app)
-    checks: dict[str, Callable[[Kit], Iterator[Finding]]] = {
+    runtime = get_runtime(app)
+    checks: dict[str, Callable[[Runtime], Iterator[Finding]]] = {
         "the broker": _broker,
         "Redis": _redis,
         "the database": _database,
         "the stores": _backlog,
     }
     findings = [Finding("warning", *doubt) for doubt in doubts(app)]
+    findings += [
+        Finding("warning", f"The patch {patch.name!r} is off, so {patch.without}.", "Take it out of DISABLE.")
+        for patch in patches.relevant(runtime)
+        if not patches.is_on(runtime, patch.name)
+    ]
     for subject, check in checks.items():
         try:
-            findings.extend(check(kit))
+            findings.extend(check(runtime))
         except Exception as error:
             problem = f"Cannot check {subject}: {error_line(error)}"
             findings.append(
@@ -55,34 +62,34 @@ def examine(app: Celery) -> list[Finding]:
     return findings
 
 
-def _broker(kit: Kit) -> Iterator[Finding]:
-    publisher, conf = kit.publisher, kit.app.conf
-    if publisher.driver not in ("redis", "amqp"):
-        problem = f"The broker's transport is {publisher.driver!r}, on which no guarantee is tested."
+def _broker(runtime: Runtime) -> Iterator[Finding]:
+    broker, conf = runtime.broker, runtime.app.conf
+    if not broker.is_tested:
+        problem = f"The broker's transport is {broker.name!r}, on which no guarantee is tested."
         yield Finding("warning", problem, "Use Redis, Valkey or RabbitMQ.")
-    if publisher.driver == "amqp" and not conf.broker_transport_options.get("confirm_publish"):
+    if broker.needs_confirms and not conf.broker_transport_options.get("confirm_publish"):
         yield Finding(
             "danger",
             "Publisher confirms are off. Retries are confirmed anyway, but a new job or the next step "
             "of a chain can vanish without an error.",
             "Set broker_transport_options = {'confirm_publish': True}.",
         )
-    if publisher.driver == "amqp" and conf.task_default_delivery_mode in (1, "transient"):
+    if broker.needs_confirms and conf.task_default_delivery_mode in (1, "transient"):
         problem = "Messages are transient, so a restart of RabbitMQ drops them."
         yield Finding("danger", problem, "Remove task_default_delivery_mode.")
-    if publisher.driver == "redis":
-        yield from _visibility(publisher.visibility_timeout or 0, conf.broker_transport_options)
-    if not kit.parking:
+    if broker.is_redis:
+        yield from _visibility(broker.visibility_timeout or 0, conf.broker_transport_options)
+    if not runtime.parking:
         problem = "There is nowhere to park long waits, so they pass in workers' memory."
         yield Finding("warning", problem, "Set REDIS_URL, or add 'django_retrykit' to INSTALLED_APPS.")
-    consumed = set(kit.app.amqp.queues)
+    consumed = set(runtime.app.amqp.queues)
     for queue in sorted(
-        {policy_of(task, kit.settings).retry_queue or "" for task in retry_tasks(kit.app)} - {""}
+        {policy_of(task, runtime.settings).retry_queue or "" for task in protected_tasks(runtime.app)} - {""}
     ):
         if queue not in consumed:
             problem = f"Retries go to the queue {queue!r}, which workers do not read unless they are told to."
             yield Finding("warning", problem, f"Add it to task_queues, or start a worker with -Q {queue}.")
-    with publisher.broker.clone() as connection:
+    with broker.connection.clone() as connection:
         connection.ensure_connection(max_retries=len(connection.alt))
 
 
@@ -104,11 +111,11 @@ def _visibility(timeout: float, options: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("warning", problem, fix)
 
 
-def _redis(kit: Kit) -> Iterator[Finding]:
-    if kit.publisher.driver == "redis":
-        yield from _redis_server("The broker's Redis", redis_client.from_broker(kit.publisher.broker))
-    if kit.settings.REDIS_URL and kit.app.conf.broker_url != kit.settings.REDIS_URL:
-        yield from _redis_server("The Redis at REDIS_URL", kit.redis)
+def _redis(runtime: Runtime) -> Iterator[Finding]:
+    if runtime.broker.is_redis:
+        yield from _redis_server("The broker's Redis", redis_client.from_broker(runtime.broker.connection))
+    if runtime.settings.REDIS_URL and runtime.app.conf.broker_url != runtime.settings.REDIS_URL:
+        yield from _redis_server("The Redis at REDIS_URL", runtime.redis)
 
 
 def _redis_server(name: str, client: redis_client.Client) -> Iterator[Finding]:
@@ -131,7 +138,7 @@ def _redis_server(name: str, client: redis_client.Client) -> Iterator[Finding]:
         problem = f"{name} has no append-only persistence: a crash loses {loss}."
         yield Finding("danger", problem, "Set appendonly yes.")
     if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
-        # Jobs' keys never expire, so a volatile policy takes only results, marks and guards.
+        # Jobs' keys never expire, so a volatile policy takes only results, counters and guards.
         level = "danger" if policy.startswith("allkeys") else "warning"
         problem = f"{name} has maxmemory-policy {policy}, and deletes keys when it is full."
         yield Finding(level, problem, "Set maxmemory-policy noeviction.")
@@ -140,22 +147,22 @@ def _redis_server(name: str, client: redis_client.Client) -> Iterator[Finding]:
         yield Finding("danger", problem, "Upgrade it.")
 
 
-def _database(kit: Kit) -> Iterator[Finding]:
-    if kit.database and (missing := kit.database.unapplied_migrations()):
+def _database(runtime: Runtime) -> Iterator[Finding]:
+    if runtime.database and (missing := runtime.database.unapplied_migrations()):
         problem = f"Migrations are missing ({', '.join(missing)}), so no row can be written."
-        yield Finding("danger", problem, f"Run: manage.py migrate --database {kit.database.alias}")
+        yield Finding("danger", problem, f"Run: manage.py migrate --database {runtime.database.alias}")
 
 
-def _backlog(kit: Kit) -> Iterator[Finding]:
-    if kit.database and kit.database.unapplied_migrations():
+def _backlog(runtime: Runtime) -> Iterator[Finding]:
+    if runtime.database and runtime.database.unapplied_migrations():
         return
     limit = time.time() - _OVERDUE
-    lateness = take_census(kit).lateness
+    lateness = measure_backlog(runtime).lateness
     stuck = [f"Parked jobs are overdue by up to {in_words(lateness)}"] if lateness > _OVERDUE else []
-    if kit.failures and kit.failures.unsent(limit, 1):
+    if runtime.failures and runtime.failures.unsent(limit, 1):
         stuck.append("Requeued jobs have not been sent")
     for problem in stuck:
-        if dispatcher.is_alive(kit):
+        if dispatcher.is_alive(runtime):
             yield Finding("warning", f"{problem}, though a dispatcher is alive.", "Read the workers' logs.")
         else:
             fix = "Start a worker, or: celery -A proj retrykit dispatch"

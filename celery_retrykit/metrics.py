@@ -14,12 +14,12 @@ from prometheus_client import CollectorRegistry, Counter, multiprocess, start_ht
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from celery_retrykit.jobs.breakers import breakers, policies_by_breaker
-from celery_retrykit.jobs.census import take_census
-from celery_retrykit.jobs.kit import Kit
 from celery_retrykit.log import logger
-from celery_retrykit.policy.context import RetryContext
+from celery_retrykit.operations.backlog import measure_backlog
+from celery_retrykit.operations.breakers import breakers, policies_by_breaker
 from celery_retrykit.policy.listeners import RetryListener
+from celery_retrykit.policy.retry_policy import RetryContext
+from celery_retrykit.runtime import Runtime
 
 _FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 _REFRESH = 5.0
@@ -64,8 +64,8 @@ def share_between_processes() -> None:
 class Endpoint(Collector):
     """Serves the counters, and gauges that `refresh` reads from the stores, so that a scrape does no I/O."""
 
-    def __init__(self, kit: Kit, host: str, port: int) -> None:
-        self.kit, self.address = kit, (host, port)
+    def __init__(self, runtime: Runtime, host: str, port: int) -> None:
+        self.runtime, self.address = runtime, (host, port)
         self._gauges: list[GaugeMetricFamily] = []
         self._server: Any = None
 
@@ -91,17 +91,17 @@ class Endpoint(Collector):
         return server
 
     def _read(self) -> list[GaugeMetricFamily]:
-        census, known = take_census(self.kit), policies_by_breaker(self.kit)
+        backlog, known = measure_backlog(self.runtime), policies_by_breaker(self.runtime)
         states = GaugeMetricFamily("retrykit_breakers", "Breakers in each state.", labels=["name", "state"])
         counts = Tally({(name, state): 0 for name in known for state in ("closed", "open", "half_open")})
-        counts.update((b.name if b.name in known else "other", b.state) for b in breakers(self.kit.app))
+        counts.update((b.name if b.name in known else "other", b.state) for b in breakers(self.runtime.app))
         for labels, count in counts.items():
             states.add_metric(labels, count)
         return [
-            GaugeMetricFamily("retrykit_waiting_jobs", "Jobs parked until their next run.", census.waiting),
-            GaugeMetricFamily("retrykit_held_jobs", "Jobs that guards hold.", census.held),
+            GaugeMetricFamily("retrykit_waiting_jobs", "Jobs parked until their next run.", backlog.waiting),
+            GaugeMetricFamily("retrykit_held_jobs", "Jobs that guards hold.", backlog.held),
             GaugeMetricFamily(
-                "retrykit_lateness_seconds", "How overdue the longest due job is.", census.lateness
+                "retrykit_lateness_seconds", "How overdue the longest due job is.", backlog.lateness
             ),
             states,
         ]

@@ -15,6 +15,10 @@ _SECRET_PART = re.compile(
     r"|(api|access|private|signing|encryption|license|auth)key|session(id|key)"
 )
 _SECRET_WORDS = {"auth", "pass", "pwd", "pin", "otp", "cvv", "cvc", "jwt", "ssn", "dsn", "sig"}
+# A language model's `max_tokens` is a number of words, and not a credential.
+_TOKEN_COUNT = re.compile(
+    r"\b(max|min|num|n|total|prompt|completion|input|output)( new)? tokens\b|\btokens? (count|limit|budget)\b"
+)
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 _URL_USER = re.compile(r"(?<=://)([^\s/?#'\"]{1,2000})(?=@)")
@@ -30,21 +34,27 @@ _SHORT = 4
 
 @lru_cache(maxsize=4096)
 def _looks_secret(name: str) -> bool:
-    words = (word.lower() for word in _WORDS.findall(name))
-    return bool(_SECRET_PART.search(re.sub("[^a-z]", "", name.lower())) or _SECRET_WORDS.intersection(words))
+    words = _TOKEN_COUNT.sub("", " ".join(word.lower() for word in _WORDS.findall(name))).split()
+    return bool(_SECRET_PART.search("".join(words)) or _SECRET_WORDS.intersection(words))
+
+
+def _is_listed(name: str, patterns: Sequence[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
 
 class Redactor:
     """Knows which names are secret and, once it has learnt a job's arguments, which values are."""
 
-    def __init__(self, names: Iterable[str] = ()) -> None:
+    def __init__(self, names: Iterable[str] = (), harmless: Iterable[str] = ()) -> None:
+        """`names` are secret whatever they look like. `harmless` names only look secret."""
         self.names = [name.lower() for name in names]
+        self.harmless = [name.lower() for name in harmless]
         self._values: set[str] = set()
 
     def is_secret(self, name: object) -> bool:
         text = (name.decode(errors="replace") if isinstance(name, bytes) else str(name))[:200]
         lower = text.lower()
-        return _looks_secret(text) or any(lower == name or fnmatchcase(lower, name) for name in self.names)
+        return _is_listed(lower, self.names) or (_looks_secret(text) and not _is_listed(lower, self.harmless))
 
     def learn(self, arguments: Mapping[str, Any]) -> "Redactor":
         for secret in self._secrets(arguments, False, _DEPTH, set()):

@@ -2,22 +2,23 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Annotated, Any
 
 from celery import Celery
-from celery._state import get_current_app  # `current_app` without its proxy
+from celery.app import app_or_default
 from pydantic import AfterValidator, BeforeValidator
 
 from celery_retrykit.policy.durations import Duration, to_seconds
 from celery_retrykit.policy.errors import PolicyError, blame, brief
-from celery_retrykit.policy.listeners import Listeners, load_listeners
 from celery_retrykit.policy.model import Model, Name, Names, keywords, one_of
+from celery_retrykit.policy.references import Listeners, load_listeners
 from celery_retrykit.policy.registry import Registry
 from celery_retrykit.policy.retry_policy import RetryPolicy
+from celery_retrykit.redaction import Redactor
 
 
 def _check_redis_url(url: str) -> str:
@@ -58,9 +59,14 @@ class Settings(Model):
     DATABASE: Name | None = None
     LISTENERS: Listeners = ()
     REDACT: Names = ()
+    NEVER_REDACT: Names = ()
     RETENTION: Annotated[Retention, BeforeValidator(_to_retention)] = Retention()
     MAIL_ADMINS: bool = False
     METRICS: Annotated[tuple[str, int], BeforeValidator(_to_address)] | None = None
+    DISABLE: Annotated[Names, AfterValidator(lambda names: tuple(map(str.lower, names)))] = ()
+
+    def redactor(self, more_names: Iterable[str] = ()) -> Redactor:
+        return Redactor([*self.REDACT, *more_names], self.NEVER_REDACT)
 
     @cached_property
     def registry(self) -> Registry:
@@ -108,7 +114,7 @@ class _Source:
 
 
 def get_settings(app: Celery | None = None) -> Settings:
-    app = get_current_app() if app is None else app
+    app = app_or_default(app)
     source: _Source | None = getattr(app, "retrykit_source", None)
     if source is None or source.conf is not app.conf:
         source = app.retrykit_source = _Source(app.conf)

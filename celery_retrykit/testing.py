@@ -9,16 +9,15 @@ from typing import Any, Literal
 from celery import Celery, Task
 from celery.canvas import Signature
 
+from celery_retrykit.execution.local import MOST_RUNS
 from celery_retrykit.inline.call import skipped_waits
-from celery_retrykit.jobs.kit import Kit, get_kit
-from celery_retrykit.policy.context import Attempt
+from celery_retrykit.policy.progress import Attempt
+from celery_retrykit.runtime import Runtime, get_runtime
 from celery_retrykit.stores.memory import MemoryFailures
 from celery_retrykit.task import eager
-from celery_retrykit.task.base import RetryTask
+from celery_retrykit.task.protection import is_protected
 
 Outcome = Literal["succeeded", "recovered", "failed", "discarded"]
-
-_MOST_RUNS = 100_000
 
 
 @dataclass(frozen=True)
@@ -41,18 +40,17 @@ def run_task(task: Any, /, *args: Any, **kwargs: Any) -> TaskRun:
     if isinstance(task, Signature):
         raise TypeError("Give run_task the task and then its arguments, not a signature.")
     task = getattr(task, "task", task)
-    if not isinstance(task, RetryTask):
+    if not is_protected(task):
         raise TypeError(f"{task!r} is neither a RetryTask nor a durable function.")
-    real = get_kit(task.app)
-    kit = Kit(real.app, real.settings, real.publisher)
-    kit.failures = MemoryFailures()
-    waits: list[float] = []
-    for run, result in eager.runs(kit, task, partial(Task.apply, task), args, kwargs, {}):  # noqa: B007
-        if run.outgoing:
-            waits.append(run.context.next_wait or 0.0)
-        if len(waits) >= _MOST_RUNS:
-            raise RuntimeError(f"{task.name} is still retrying after {_MOST_RUNS:,} runs.")
-    context, row = run.context, kit.failures.get(run.header.job)
+    real = get_runtime(task.app)
+    runtime = Runtime(real.app, real.settings, real.publisher)
+    runtime.failures = MemoryFailures()
+    given = list(args), kwargs
+    job = eager.new_job(runtime, task, given, {})
+    (job, context, _, waits), result = eager.run_eagerly(job, partial(Task.apply, task), {}, given)
+    if job.is_last_run and context.reason:
+        raise RuntimeError(f"{task.name} is still retrying after {MOST_RUNS:,} runs.")
+    row = runtime.failures.get(job.header.job)
     outcome: Outcome = "recovered" if context.reason else "succeeded"
     if result.failed():
         outcome = "failed" if row else "discarded"
@@ -81,4 +79,4 @@ def no_waits() -> Iterator[list[float]]:
 
 def reset_guards(app: Celery | None = None) -> None:
     """Forget the guards that are kept in this process: eager tasks' idempotency, and inline ones without Redis."""
-    vars(get_kit(app)).pop("local_guards", None)
+    vars(get_runtime(app)).pop("local_guards", None)

@@ -4,8 +4,8 @@ from celery import signals
 from django.apps import AppConfig
 from django.core import checks
 
-from celery_retrykit.jobs.kit import use_database
-from celery_retrykit.task.base import install
+from celery_retrykit.runtime import use_database
+from celery_retrykit.task.protection import install
 
 
 class RetrykitConfig(AppConfig):

@@ -7,8 +7,8 @@ from celery import Celery, current_app
 from django.conf import settings
 from django.core.checks import CheckMessage, Error, Warning
 
+from celery_retrykit.checks import doubts, problems
 from celery_retrykit.policy.errors import PolicyError
-from celery_retrykit.task.startup import doubts, problems
 
 _importing = ContextVar("retrykit_importing_tasks", default=False)
 

@@ -1,14 +1,15 @@
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 from uuid import uuid4
 
 from django.db import models
 from django.utils import timezone
 
-from celery_retrykit.jobs import batches
-from celery_retrykit.jobs.kit import get_kit
-from celery_retrykit.jobs.requeue import ONE_BY_ONE, Requeuer
+from celery_retrykit.operations import batches
+from celery_retrykit.operations.requeue import ONE_BY_ONE, Requeuer
 from celery_retrykit.policy.decision import Reason
+from celery_retrykit.runtime import get_runtime
 from celery_retrykit.settings import get_settings
 from celery_retrykit.stores.failures import ROW_FORMAT, Status
 from celery_retrykit.stores.parking import PARKED_FORMAT
@@ -39,14 +40,12 @@ class FailedJobQuerySet(models.QuerySet["FailedJob"]):
 
         With a `rate`, in jobs a second, or with more than 1,000 rows, a dispatcher does it as a batch.
         """
-        from django_retrykit.stores.batches import Selection
-
-        kit, rate = get_kit(), None if rate is None else batches.check_rate(rate)
+        runtime, rate = get_runtime(), None if rate is None else batches.check_rate(rate)
         is_large = self.unsliced().filter(status=Status.FAILED).order_by()[AT_ONCE:].exists()
-        if (rate or is_large) and not kit.app.conf.task_always_eager:
-            batch, count = batches.start(kit, Selection(self), rate, by, title or "From code")
+        if (rate or is_large) and not runtime.app.conf.task_always_eager:
+            batch, count = batches.start(runtime, Selection(self), rate, by, title or "From code")
         else:
-            requeuer = Requeuer(kit, by)
+            requeuer = Requeuer(runtime, by)
             batch, count = (
                 None,
                 sum(requeuer.requeue(job.job_id, job.generation) for job in self.with_status()),
@@ -57,7 +56,7 @@ class FailedJobQuerySet(models.QuerySet["FailedJob"]):
 
     def discard(self, *, by: str = "") -> int:
         """Discard the failed rows among these, and return how many that was."""
-        requeuer = Requeuer(get_kit(), by)
+        requeuer = Requeuer(get_runtime(), by)
         return sum(requeuer.discard(job.job_id, job.generation) for job in self.with_status())
 
     def with_status(self, statuses: Sequence[str] = (Status.FAILED,)) -> Iterator["FailedJob"]:
@@ -78,6 +77,16 @@ class FailedJobQuerySet(models.QuerySet["FailedJob"]):
         )
 
     requeue.alters_data = discard.alters_data = True  # type: ignore[attr-defined]
+
+
+@dataclass
+class Selection:
+    """The failed rows of a queryset, as a batch's members. The database copies them by itself."""
+
+    jobs: FailedJobQuerySet
+
+    def __iter__(self) -> Iterator[tuple[str, int]]:
+        return ((job.job_id, job.generation) for job in self.jobs.with_status())
 
 
 class OnOwnDatabase(models.Manager[Any]):
@@ -156,12 +165,12 @@ class FailedJob(models.Model):
         """
         allowed = ONE_BY_ONE if force else (Status.FAILED, Status.RECOVERED)
         return self._refreshed(
-            Requeuer(get_kit(), by).requeue(self.job_id, self.generation, args, kwargs, allowed)
+            Requeuer(get_runtime(), by).requeue(self.job_id, self.generation, args, kwargs, allowed)
         )
 
     def discard(self, *, by: str = "") -> bool:
         """Give the job up for good. False if the row is closed, or was requeued since it was loaded."""
-        return self._refreshed(Requeuer(get_kit(), by).discard(self.job_id, self.generation, ONE_BY_ONE))
+        return self._refreshed(Requeuer(get_runtime(), by).discard(self.job_id, self.generation, ONE_BY_ONE))
 
     def _refreshed(self, changed: bool) -> bool:
         if changed:

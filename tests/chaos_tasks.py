@@ -9,7 +9,7 @@ from celery import shared_task
 from celery.worker.request import Request
 
 from celery_retrykit import GiveUp, RetryTask, Snooze, current_context
-from celery_retrykit.worker import redis_custody
+from celery_retrykit.worker import redis_fetch
 from celery_retrykit.worker.request import RetryRequest
 from tests.project import SITE
 from tests.support import ledger
@@ -53,6 +53,6 @@ match SITE["without"]:
     case "late-ack":
         RetryRequest.on_accepted = lambda self, *args: (Request.on_accepted(self, *args), self.acknowledge())
     case "atomic-fetch":
-        redis_custody._can_fetch_atomically = lambda channel: False
+        redis_fetch._can_fetch_atomically = lambda channel: False
     case "crash-count":
         RetryRequest.on_failure = Request.on_failure

@@ -1,10 +1,12 @@
 import os
+import shutil
+from functools import cache
 from uuid import uuid4
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import servers
+from tests.support import servers, sharing
 from tests.support.site import Site, sqlite
 
 settings.register_profile(
@@ -21,37 +23,72 @@ def _machine(django_db_blocker, tmp_path_factory):
         yield
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "worker":
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        sharing.begin()
+        config.add_cleanup(sharing.end)
+
+
+@pytest.fixture(autouse=True)
+def _quick_tests_start_no_process(request, monkeypatch):
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(
+            Site, "spawn", lambda *_: pytest.fail("Mark a test that starts a process as slow.")
+        )
+
+
 def _shared(server):
-    @pytest.fixture(scope="session")
-    def fixture():
-        with server() as running:
-            yield running
-
-    return fixture
+    return pytest.fixture(scope="session")(lambda: sharing.server(server))
 
 
-redis_server = _shared(servers.Redis)
 rabbitmq_server = _shared(servers.RabbitMQ)
 postgresql_server = _shared(servers.PostgreSQL)
 mariadb_server = _shared(servers.MariaDB)
 
 
 @pytest.fixture(scope="session")
+def redis_server():
+    """One for each process, since the workers on one Redis put back each other's messages."""
+    with servers.Redis() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
 def make_site(request, tmp_path_factory):
     """make_site(broker, database, **options) gives a Site on the shared servers, to be entered."""
 
+    @cache
+    def migrated(kind):
+        """A database to copy, which is much quicker than to migrate a new one."""
+        folder = tmp_path_factory.mktemp("template")
+        database = (
+            sqlite(folder) if kind == "sqlite" else request.getfixturevalue(f"{kind}_server").database()
+        )
+        with Site(folder, database=database):
+            return database["NAME"]
+
     def make(broker="redis", database="sqlite", **options):
         folder = tmp_path_factory.mktemp("site")
-        if database in ("postgresql", "mariadb"):
-            database = request.getfixturevalue(f"{database}_server").database()
+        options["is_migrated"] = database in ("sqlite", "postgresql")
+        if database == "mariadb":
+            database = request.getfixturevalue("mariadb_server").database()
+        elif database == "postgresql":
+            database = request.getfixturevalue("postgresql_server").database(like=migrated("postgresql"))
         elif database == "sqlite":
             database = sqlite(folder) | {"ATOMIC_REQUESTS": True}
+            shutil.copy(migrated("sqlite"), database["NAME"])
         if broker in ("redis", "rabbitmq", "quorum"):
             options.setdefault("backend", request.getfixturevalue("redis_server").url)
             if broker == "quorum":
                 options["conf"] = {"task_default_queue_type": "quorum", **options.get("conf", {})}
             broker = request.getfixturevalue("redis_server" if broker == "redis" else "rabbitmq_server").url
-        return Site(folder, broker, database=database, **options)
+        return Site(folder, broker, database=database, quick_pool=True, **options)
 
     return make
 

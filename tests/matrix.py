@@ -12,7 +12,11 @@ ROOT = Path(__file__).parents[1]
 HOME = ROOT / ".venv-matrix"
 
 # What no version of a dependency changes, and the main suite has run.
-LEFT_OUT = ["--ignore=tests/shipping/test_installed.py", "--ignore=tests/shipping/test_demo.py"]
+LEFT_OUT = [
+    "--ignore=tests/shipping/test_installed.py",
+    "--ignore=tests/shipping/test_demo.py",
+    "--ignore=tests/shipping/test_types.py",
+]
 ON_A_POOL = ["tests/worker/test_main_job.py", "tests/worker/test_waiting.py"]
 
 
@@ -64,7 +68,7 @@ def run(cell, options):
     tests = LEFT_OUT if cell.pool == "prefork" else ON_A_POOL
     if not has_beat:
         tests = [*tests, "--deselect=tests/worker/test_neighbours.py::test_django_celery_beat_and_results"]
-    command = [python, "-m", "pytest", "-q", "-n", "2", "--dist", "loadfile", *tests, *options]
+    command = [python, "-m", "pytest", "-q", "-n", "4", "--dist", "loadfile", *tests, *options]
     return subprocess.run(command, cwd=ROOT, env=env).returncode == 0
 
 

@@ -5,6 +5,7 @@ import os
 import sys
 
 from celery import Celery, signals
+from celery.concurrency.asynpool import AsynPool
 
 SITE = json.loads(os.environ.get("RETRYKIT_TEST_SITE", "{}"))
 
@@ -34,3 +35,7 @@ if SITE:
     app = build(SITE)
     app.set_default()  # for the threads of a web server, whichever of its checks came first
     signals.worker_ready.connect(lambda **_: print(READY, file=sys.__stdout__), weak=False)
+
+if SITE.get("quick_pool"):
+    # Celery takes up to 5 s to report a dead child, which a test of three crashes would spend three times.
+    AsynPool.timers = property(lambda pool: {pool.maintain_pool: 0.25})

@@ -21,6 +21,8 @@ from celery_retrykit import (
     current_context,
     durable,
 )
+from celery_retrykit.messages.compose import compose
+from celery_retrykit.runtime import get_runtime
 from tests.support import ledger
 
 QUICK = {"max_attempts": 3, "backoff": "50ms"}
@@ -101,6 +103,10 @@ class Witness(RetryListener):
         if name.startswith("on_"):
             return lambda context: ledger.write(f"{context.task_id}.events", event=name)
         return super().__getattribute__(name)
+
+
+def refuse(value):
+    raise ValueError(value)
 
 
 def is_bad(result):
@@ -345,3 +351,29 @@ class Special(Service):
 @shared_task(name="frozen")
 def count_frozen_objects():
     return gc.get_freeze_count()
+
+
+@shared_task(name="leaves_open", base=RetryTask, policy={"backoff": "1h"})
+def leave_a_transaction_open():
+    from django.db import connection, transaction
+
+    transaction.set_autocommit(False)
+    connection.cursor().execute("SELECT 1")
+    raise OSError("boom")
+
+
+@shared_task(name="clients", bind=True)
+def count_clients_of_publishes(self, publishes):
+    """How many Redis clients kombu makes for that many of retrykit's publishes, after the first."""
+    from unittest import mock
+
+    from kombu.transport.redis import Channel
+
+    envelope, publisher = compose(self, "unread", (), {}, queue="unread"), get_runtime().publisher
+    publisher.publish(envelope)
+    with mock.patch.object(
+        Channel, "_create_client", autospec=True, side_effect=Channel._create_client
+    ) as made:
+        for _ in range(publishes):
+            publisher.publish(envelope)
+    return made.call_count

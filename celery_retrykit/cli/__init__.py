@@ -9,8 +9,8 @@ import click
 from celery import current_app
 
 from celery_retrykit.cli import acting, batches, breakers, deployment, failed, waiting
-from celery_retrykit.jobs.requeue import RequeueError
 from celery_retrykit.log import error_line
+from celery_retrykit.operations.requeue import RequeueError
 from celery_retrykit.policy.errors import PolicyError
 
 

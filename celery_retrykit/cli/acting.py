@@ -11,31 +11,31 @@ from tqdm import tqdm
 
 from celery_retrykit.cli.failed import filter_options, misspelt_task, where
 from celery_retrykit.cli.output import dry_run_option, jobs, json_option, say, say_json, user
-from celery_retrykit.jobs import batches
-from celery_retrykit.jobs.dry_run import obstacle
-from celery_retrykit.jobs.kit import get_kit
-from celery_retrykit.jobs.requeue import ONE_BY_ONE, RequeueError, Requeuer
+from celery_retrykit.operations import batches
+from celery_retrykit.operations.dry_run import obstacle
+from celery_retrykit.operations.requeue import ONE_BY_ONE, RequeueError, Requeuer
+from celery_retrykit.runtime import get_runtime
 from celery_retrykit.stores.failures import Row, Status
 
 
-class _Deed:
+class _BulkAction:
     """One verb, applied to the rows that the command line chose."""
 
     def __init__(self, app: Celery, verb: str, allowed: tuple[str, ...], options: dict[str, Any]) -> None:
-        self.kit, self.verb, self.allowed = get_kit(app), verb, allowed
+        self.runtime, self.verb, self.allowed = get_runtime(app), verb, allowed
         self.dry_run, self.as_json, everything = (
             options.pop(name) for name in ("dry_run", "as_json", "everything")
         )
         if not (everything or any(options.values())):
             raise click.UsageError("Name the jobs by id or with a filter, or pass --all.")
         self.where, self.unknown = where(options), set(options["ids"])
-        self.requeuer = Requeuer(self.kit, by=user())
+        self.requeuer = Requeuer(self.runtime, by=user())
         self.matched = self.done = 0
         self.facts: dict[str, Any] = {}
         self.lines: list[str] = []
 
     def rows(self) -> Iterator[Row]:
-        found = self.kit.need_failures().find(self.where)
+        found = self.runtime.need_failures().find(self.where)
         for row in tqdm(found, unit=" jobs", delay=1, leave=False, disable=None):
             self.matched += 1
             self.unknown -= {row.job_id, row.task_id}
@@ -49,9 +49,9 @@ class _Deed:
                 self.done += self.dry_run or act(row.job_id, row.generation, allowed=self.allowed)
 
     def rehearse(self) -> None:
-        store = self.kit.need_failures()
+        store = self.runtime.need_failures()
         groups = Counter(
-            (r.task_name, r.queue, obstacle(self.kit, r, store.message(r.job_id))) for r in self.rows()
+            (r.task_name, r.queue, obstacle(self.runtime, r, store.message(r.job_id))) for r in self.rows()
         )
         self.done = groups.total()
         self.facts["groups"] = [
@@ -62,7 +62,7 @@ class _Deed:
     def start_batch(self, rate: float) -> None:
         members = ((row.job_id, row.generation) for row in self.rows())
         batch, self.done = batches.start(
-            self.kit, members, rate, user(), self.where.task or "From the terminal"
+            self.runtime, members, rate, user(), self.where.task or "From the terminal"
         )
         if batch:
             self.facts["batch"] = batch.id
@@ -84,7 +84,7 @@ class _Deed:
             tense = "would be " if self.dry_run else "will be " if "batch" in self.facts else ""
             say("\n".join([f"{jobs(self.done)} {tense}{self.verb}.", *self.lines]))
         problems = [f"No job matches the id {id_!r}." for id_ in sorted(self.unknown)]
-        if not self.matched and (hint := misspelt_task(self.kit.app, self.where.task)):
+        if not self.matched and (hint := misspelt_task(self.runtime.app, self.where.task)):
             problems.append(hint)
         if skipped:
             problems.append(
@@ -114,14 +114,14 @@ def requeue(app: Celery, /, rate: float | None, force: bool, **options: Any) -> 
     if rate and force:
         raise click.UsageError("A paced requeue takes only failed jobs, so --force cannot apply.")
     allowed = (Status.FAILED,) if rate else ONE_BY_ONE if force else (Status.FAILED, Status.RECOVERED)
-    deed = _Deed(app, "requeued", allowed, options)
-    if deed.dry_run:
-        deed.rehearse()
+    action = _BulkAction(app, "requeued", allowed, options)
+    if action.dry_run:
+        action.rehearse()
     elif rate:
-        deed.start_batch(rate)
+        action.start_batch(rate)
     else:
-        deed.act()
-    deed.report()
+        action.act()
+    action.report()
 
 
 @click.command()
@@ -132,9 +132,9 @@ def requeue(app: Celery, /, rate: float | None, force: bool, **options: Any) -> 
 @click.pass_obj
 def discard(app: Celery, /, **options: Any) -> None:
     """Give failed jobs up for good."""
-    deed = _Deed(app, "discarded", ONE_BY_ONE, options)
-    deed.act()
-    deed.report()
+    action = _BulkAction(app, "discarded", ONE_BY_ONE, options)
+    action.act()
+    action.report()
 
 
 COMMANDS = (requeue, discard)

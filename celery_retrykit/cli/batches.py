@@ -8,8 +8,8 @@ import click
 from celery import Celery
 
 from celery_retrykit.cli.output import from_now, json_option, say, say_json, say_table, user
-from celery_retrykit.jobs.batches import RequeueBatch
-from celery_retrykit.jobs.kit import get_kit
+from celery_retrykit.operations.batches import RequeueBatch
+from celery_retrykit.runtime import get_runtime
 from celery_retrykit.stores.batches import Batch
 
 _SHOWN = 50
@@ -32,9 +32,9 @@ def _summary(batch: Batch) -> dict[str, Any]:
 @click.pass_obj
 def batches(app: Celery, /, batch_id: str | None, action: str | None, as_json: bool) -> None:
     """List paced requeues; show the receipt of one; or pause, resume or cancel it."""
-    kit = get_kit(app)
+    runtime = get_runtime(app)
     if batch_id is None:
-        found = [_summary(batch) for batch in kit.batches.latest(_SHOWN)]
+        found = [_summary(batch) for batch in runtime.batches.latest(_SHOWN)]
         if as_json:
             say_json(found)
         else:
@@ -50,7 +50,7 @@ def batches(app: Celery, /, batch_id: str | None, action: str | None, as_json: b
             )
             say_table(("ID", "STATUS", "SENT", "STARTED", "NOTE"), rows)
         return
-    handle = RequeueBatch(kit, batch_id)
+    handle = RequeueBatch(runtime, batch_id)
     if action and not getattr(handle, action)(user()):
         raise click.ClickException(f"Cannot {action} a batch that is {handle.load().status}.")
     facts = _summary(handle.load()) | asdict(handle.receipt())

@@ -6,8 +6,8 @@ import click
 from celery import Celery
 
 from celery_retrykit.cli.output import dry_run_option, json_option, say, say_json, say_table, user
-from celery_retrykit.jobs import breakers as operations
-from celery_retrykit.jobs.kit import get_kit
+from celery_retrykit.operations import breakers as operations
+from celery_retrykit.runtime import get_runtime
 
 
 @click.group(invoke_without_command=True)
@@ -43,12 +43,12 @@ def _forcing(verb: str, state: str, help_text: str) -> None:
     @dry_run_option
     @click.pass_obj
     def command(app: Celery, /, name: str, key: str | None, dry_run: bool) -> None:
-        kit = get_kit(app)
-        if kit.redis is None:
+        runtime = get_runtime(app)
+        if runtime.redis is None:
             raise click.ClickException(
                 "With no Redis, each process has breakers of its own, which no command reaches."
             )
-        operations.check_breaker_name(kit, name)
+        operations.check_breaker_name(runtime, name)
         if not dry_run:
             operations.force_breaker(name, state, key, by=user(), app=app)
         say(f"The breaker {'would be' if dry_run else 'is'} {state}.")

@@ -7,19 +7,29 @@ from dataclasses import asdict
 import click
 from celery import Celery
 
+from celery_retrykit.background import duties
+from celery_retrykit.checks import problems, task_policies
 from celery_retrykit.cli.output import json_option, say, say_json, say_table
 from celery_retrykit.doctor import examine
-from celery_retrykit.jobs.dispatcher import duties
-from celery_retrykit.jobs.kit import get_kit
 from celery_retrykit.policy.describe import describe
-from celery_retrykit.task.startup import problems, task_policies
-from celery_retrykit.worker.ticker import Ticker
+from celery_retrykit.runtime import get_runtime
+from celery_retrykit.ticker import Ticker
+from celery_retrykit.worker import patches
 
 
 def _policies(app: Celery) -> list[dict[str, str]]:
     return [
         {"task": task, "policy": name, "description": describe(policy)}
         for task, name, policy in task_policies(app)
+    ]
+
+
+def _patches(app: Celery) -> list[dict[str, str]]:
+    runtime = get_runtime(app)
+    states = dict.fromkeys(patches.relevant(runtime), "off") | dict.fromkeys(patches.active(runtime), "on")
+    return [
+        {"name": patch.name, "state": states.get(patch, "not needed"), "reason": patch.reason}
+        for patch in patches.PATCHES
     ]
 
 
@@ -45,11 +55,17 @@ def doctor(app: Celery, as_json: bool) -> None:
     """Say what in this deployment could lose or duplicate a job. Exits with 1 on a danger."""
     findings = examine(app)
     tasks = None if problems(app) else _policies(app)
+    changes = [] if tasks is None else _patches(app)
     if as_json:
-        say_json({"tasks": tasks or [], "findings": [asdict(finding) for finding in findings]})
+        say_json(
+            {"tasks": tasks or [], "patches": changes, "findings": [asdict(finding) for finding in findings]}
+        )
     else:
         if tasks is not None:
             _say_policies(tasks)
+            say("\nWhat retrykit changes in a worker:")
+            for change in changes:
+                say(f"  {change['name']} ({change['state']}): {change['reason']}.")
         for finding in findings:
             say(f"\n{finding.level.upper()}: {finding.problem}\n  Fix: {finding.fix}")
         if not findings:
@@ -62,12 +78,13 @@ def doctor(app: Celery, as_json: bool) -> None:
 @click.pass_obj
 def dispatch(app: Celery) -> None:
     """Run a dispatcher with no worker, until it is interrupted."""
-    kit = get_kit(app)
-    kit.need_failures()
+    runtime = get_runtime(app)
+    runtime.need_failures()
+    patches.speed_up_publishing(runtime)
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
-    tickers = [Ticker(kit, group) for group in duties(kit)]
+    tickers = [Ticker(runtime, group) for group in duties(runtime)]
     for ticker in tickers:
         ticker.start()
     say("Dispatching parked and requeued jobs.")

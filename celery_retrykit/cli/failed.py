@@ -17,12 +17,12 @@ from celery_retrykit.cli.output import (
     say_json,
     say_table,
 )
-from celery_retrykit.jobs.arguments import Arguments
-from celery_retrykit.jobs.envelope import Envelope, UnreadableMessage
-from celery_retrykit.jobs.kit import get_kit
 from celery_retrykit.jobs.revocations import parked_keys
+from celery_retrykit.messages.envelope import UnreadableMessage
+from celery_retrykit.operations.arguments import Arguments
 from celery_retrykit.policy.durations import to_seconds
 from celery_retrykit.policy.errors import suggest
+from celery_retrykit.runtime import get_runtime
 from celery_retrykit.stores.failures import Row, RowFilter, Status
 
 _SUMMARY = (
@@ -109,7 +109,7 @@ def _say_rows(rows: list[Row]) -> None:
 @click.pass_obj
 def list_(app: Celery, /, limit: int, as_json: bool, **filters: Any) -> None:
     """List failed jobs, newest first."""
-    found = get_kit(app).need_failures().find(where(filters))
+    found = get_runtime(app).need_failures().find(where(filters))
     rows = list(islice(found, limit or None))
     if as_json:
         say_json([_summary(row) for row in rows])
@@ -127,9 +127,9 @@ def list_(app: Celery, /, limit: int, as_json: bool, **filters: Any) -> None:
 @click.pass_obj
 def show(app: Celery, /, id_: str, as_json: bool) -> None:
     """Show one job, by its task id or job id. Secrets are masked."""
-    kit = get_kit(app)
-    rows = list(kit.need_failures().find(RowFilter(ids=(id_,))))
-    if not rows and parked_keys(kit, id_):
+    runtime = get_runtime(app)
+    rows = list(runtime.need_failures().find(RowFilter(ids=(id_,))))
+    if not rows and parked_keys(runtime, id_):
         raise click.ClickException(
             "That job has no row, since it has not given up. It is parked: see `waiting`."
         )
@@ -139,7 +139,9 @@ def show(app: Celery, /, id_: str, as_json: bool) -> None:
     row = rows[0]
     arguments: dict[str, Any] | None = None
     try:
-        arguments = Arguments(kit, row, Envelope.from_bytes(kit.need_failures().message(row.job_id))).masked
+        arguments = Arguments(
+            runtime, row, runtime.codec.load(runtime.need_failures().message(row.job_id))
+        ).masked
         shown = [f"{name} = {value!r}" for name, value in arguments.items()]
     except UnreadableMessage as error:
         shown = [str(error)]

@@ -6,7 +6,7 @@ import click
 from celery import Celery
 
 from celery_retrykit.cli.output import dry_run_option, from_now, jobs, json_option, say, say_json, say_table
-from celery_retrykit.jobs.waiting import waiting_jobs
+from celery_retrykit.operations.waiting import waiting_jobs
 
 
 @click.command()

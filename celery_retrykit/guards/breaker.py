@@ -1,33 +1,19 @@
 """The circuit breaker: closed, open or half-open, by the failure rate of its latest calls."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from datetime import UTC, datetime
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from celery_retrykit.guards.script import Script
+from celery_retrykit.guards.guard import Departure, Guard
+from celery_retrykit.guards.local import LocalState
+from celery_retrykit.guards.script import Answer, Hold
+from celery_retrykit.log import logger
+from celery_retrykit.policy.guards import BreakerSpec
+from celery_retrykit.policy.listeners import BreakerChange
+from celery_retrykit.policy.outcomes import BreakerOpen
 
-_PAGE = 200
-
-
-@dataclass(frozen=True)
-class BreakerStatus:
-    name: str
-    key: str | None
-    #: "closed", "open" or "half_open".
-    state: str
-    #: Opened by a person, and so until a person closes it.
-    forced: bool
-    #: Of the latest calls, which number `calls`.
-    failure_rate: float
-    calls: int
-    held: int
-    since: datetime | None
-    id: str
-
-
-class Breaker(Script):
-    kind = "breaker"
-    lua = """
+_LUA = """
 local state, change = get('state') or 'closed', {}
 -- A call counts only in the state that admitted it, which `since` stands for.
 local function epoch() return get('since') or '0' end
@@ -129,33 +115,99 @@ function op.force()
 end
 """
 
-    def statuses(self) -> Iterator[BreakerStatus]:
-        """The breakers that have had a failure or been forced, and have not been forgotten yet."""
-        start = 0
-        while ids := [id_.decode() for id_ in self.client.zrevrange(self.index, start, start + _PAGE - 1)]:
-            pipeline = self.client.pipeline(transaction=False)
-            for id_ in ids:
-                data, queue, _ = self.keys_of(id_)
-                pipeline.hgetall(data).zcard(queue)
-            replies = pipeline.execute()
-            for id_, fields, held in zip(ids, replies[::2], replies[1::2], strict=True):
-                if fields:
-                    yield _status(
-                        id_, {name.decode(): value.decode() for name, value in fields.items()}, held
-                    )
-            start += _PAGE
+
+@dataclass
+class _Circuit:
+    state: str = "closed"
+    epoch: int = 0
+    until: float = 0.0
+    calls: str = ""
+    probing: set[str] = field(default_factory=set)
+
+    def become(self, state: str, until: float = 0.0) -> tuple[str, str] | None:
+        change = (self.state, state) if state != self.state else None
+        self.state, self.epoch, self.until, self.calls, self.probing = state, self.epoch + 1, until, "", set()
+        return change
 
 
-def _status(id_: str, fields: dict[str, str], held: int) -> BreakerStatus:
-    window = fields.get("window", "")
-    return BreakerStatus(
-        name=fields.get("name", ""),
-        key=fields.get("key"),
-        state=fields.get("state", "closed"),
-        forced="forced" in fields,
-        failure_rate=window.count("1") / max(len(window), 1),
-        calls=len(window),
-        held=held,
-        since=datetime.fromtimestamp(float(fields["since"]), UTC) if "since" in fields else None,
-        id=id_,
-    )
+class LocalBreaker(LocalState[_Circuit]):
+    blank = _Circuit
+
+    def admit(self, circuit: _Circuit, holder: str, probes: int, **_: Any) -> Answer:
+        change = (
+            circuit.become("half_open") if circuit.state == "open" and self.clock() >= circuit.until else None
+        )
+        word = "ok" if circuit.state == "closed" else "refused"
+        if circuit.state == "half_open" and len(circuit.calls) + len(circuit.probing) < probes:
+            circuit.probing.add(holder)
+            word = "probe"
+        return Answer(word, b"%d" % circuit.epoch, change=change)
+
+    def report(
+        self, circuit: _Circuit, holder: str, epoch: bytes, outcome: str | None, **spec: Any
+    ) -> Answer:
+        circuit.probing.discard(holder)
+        change, closed = None, circuit.state == "closed"
+        if outcome and int(epoch) == circuit.epoch:
+            circuit.calls = (circuit.calls + outcome)[-spec["window" if closed else "probes"] :]
+            if len(circuit.calls) >= spec["min_calls" if closed else "probes"]:
+                if circuit.calls.count("1") / len(circuit.calls) >= spec["failure_rate"]:
+                    change = circuit.become("open", self.clock() + spec["open_for"])
+                elif not closed:
+                    change = circuit.become("closed")
+        return Answer("ok", b"%f" % max(circuit.until - self.clock(), 0), change=change)
+
+    def force(self, circuit: _Circuit, state: str, **_: Any) -> Answer:
+        return Answer("ok", change=circuit.become(state, math.inf if state == "open" else 0))
+
+
+class Breaker(Guard[BreakerSpec]):
+    kind, lua, local_state = "breaker", _LUA, LocalBreaker
+    fails_open = True
+
+    #: Stands for the state that admitted the attempt.
+    _epoch: bytes | None = None
+    #: The seconds for which the breaker stays open, as of the last attempt's end.
+    _shut_for = 0.0
+
+    def parameters(self) -> dict[str, Any]:
+        given = {name: getattr(self.spec, name) for name in ("failure_rate", "window", "open_for", "probes")}
+        return given | {"name": self.name, "key": self.shown_key, "min_calls": self.spec.calls_needed}
+
+    def admitted(self, answer: Answer) -> None:
+        self._epoch = answer.detail
+        if answer.word == "probe":
+            self.start_renewing()
+
+    def leave(self, departure: Departure) -> None:
+        epoch, self._epoch = self._epoch, None
+        if epoch is None:
+            return
+        self.stop_renewing()
+        outcome = None if departure.failed is None else str(int(departure.failed))
+        if answer := self.call_if_up("report", holder=self.applicant.holder, epoch=epoch, outcome=outcome):
+            self._shut_for = float(answer.detail)
+
+    def allows_inline_retry(self, wait: float) -> bool:
+        return self._shut_for <= wait
+
+    def inline_error(self) -> Exception:
+        return BreakerOpen(f"{self} is open")
+
+    def call(self, op: str, hold: Hold | None = None, **arguments: Any) -> Answer:
+        answer = super().call(op, hold, **arguments)
+        if answer.change:
+            announce_change(
+                BreakerChange(self.name, self.shown_key, *answer.change), self.applicant.listeners
+            )
+        return answer
+
+
+def announce_change(change: BreakerChange, listeners: Sequence[object], by: str = "") -> None:
+    which = change.name + ("" if change.key is None else f"[{change.key}]")
+    logger.warning("Breaker %s: %s -> %s%s", which, change.old, change.new, by and f", forced by {by}")
+    for listener in listeners:
+        try:
+            getattr(listener, "on_breaker_change", lambda _: None)(change)
+        except Exception:
+            logger.exception("%s.on_breaker_change raised", type(listener).__name__)

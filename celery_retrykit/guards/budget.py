@@ -1,18 +1,22 @@
 """The retry budget: retries stay within a share of the recent first attempts, plus a floor."""
 
-from celery_retrykit.guards.script import Script
+from collections import Counter
+from typing import Any
+
+from celery_retrykit.guards.guard import AlreadyDone, Guard, HowToHold, Refusal
+from celery_retrykit.guards.local import LocalState
+from celery_retrykit.guards.script import Answer
+from celery_retrykit.policy.guards import BudgetSpec
 
 #: The seconds that count as recent.
 WINDOW = 10
 
 
-class Budget(Script):
-    kind = "budget"
-    # The hash counts each second's first attempts in 'f<second>' and its retries in 'r<second>'.
-    # A lease is a retry that has been paid for on behalf of a woken job.
-    lua = (
-        f"local window = {WINDOW}"
-        + """
+# The hash counts each second's first attempts in 'f<second>' and its retries in 'r<second>'.
+# A lease is a retry that has been paid for on behalf of a woken job.
+_LUA = (
+    f"local window = {WINDOW}"
+    + """
 local second = math.floor(now)
 local function count(kind, amount)
   if amount > 0 then redis.call('HINCRBY', data, kind .. string.format('%d', second), amount) end
@@ -63,4 +67,43 @@ function op.tick()
   timer(now + 0.25)
 end
 """
-    )
+)
+
+
+class LocalBudget(LocalState[Counter[tuple[str, int]]]):
+    blank = Counter
+
+    def first(self, counts: Counter[tuple[str, int]], **_: Any) -> None:
+        counts["first", self._forget_the_old(counts)] += 1
+
+    def admit(self, counts: Counter[tuple[str, int]], ratio: float, floor: float, **_: Any) -> Answer | None:
+        second = self._forget_the_old(counts)
+        spent = sum(count if kind == "retry" else -count * ratio for (kind, _), count in counts.items())
+        if floor * WINDOW - spent + 1e-9 < 1:
+            return Answer("refused")
+        counts["retry", second] += 1
+        return None
+
+    def _forget_the_old(self, counts: Counter[tuple[str, int]]) -> int:
+        second = int(self.clock())
+        for key in [key for key in counts if key[1] <= second - WINDOW]:
+            del counts[key]
+        return second
+
+
+class Budget(Guard[BudgetSpec]):
+    kind, lua, local_state = "budget", _LUA, LocalBudget
+    fails_open = is_shared = True
+
+    def parameters(self) -> dict[str, Any]:
+        return {"ratio": self.spec.ratio, "floor": self.spec.min_per_second}
+
+    def enter(self, first: bool, hold: HowToHold | None) -> Refusal | AlreadyDone | None:
+        if first:
+            self.call_if_up("first")
+        # An inline retry has paid already, before its wait.
+        return None if first or hold is None else super().enter(first, hold)
+
+    def allows_inline_retry(self, wait: float) -> bool:
+        answer = self.call_if_up("admit")
+        return answer is None or answer.word != "refused"

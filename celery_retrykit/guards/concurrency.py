@@ -1,12 +1,13 @@
 """The concurrency limit: permits that are leases, given out first come, first served."""
 
-from celery_retrykit.guards.script import Script
+from typing import Any
 
+from celery_retrykit.guards.guard import Departure, Guard
+from celery_retrykit.guards.script import Answer
+from celery_retrykit.policy.guards import ConcurrencySpec
 
-class Concurrency(Script):
-    kind = "concurrency"
-    # A woken job's permit is reserved under its key until it has passed through the broker.
-    lua = """
+# A woken job's permit is reserved under its key until it has passed through the broker.
+_LUA = """
 local reserved_for = 30
 local function free() return (a.limit or get('limit') or 1) - live_leases() end
 local function hand_on()
@@ -42,3 +43,17 @@ function op.tick()
 end
 op.release = op.tick
 """
+
+
+class Concurrency(Guard[ConcurrencySpec]):
+    kind, lua = "concurrency", _LUA
+
+    def parameters(self) -> dict[str, Any]:
+        return {"limit": self.spec.limit}
+
+    def admitted(self, answer: Answer) -> None:
+        self.start_renewing()
+
+    def leave(self, departure: Departure) -> None:
+        if self.stop_renewing():
+            self.release()

@@ -1,11 +1,15 @@
 """Idempotency: of the jobs with one key, one runs to success, and the others get its result."""
 
-from celery_retrykit.guards.script import Script
+import math
+from functools import partial
+from typing import Any
 
+from celery_retrykit.guards.guard import AlreadyDone, Departure, Guard
+from celery_retrykit.guards.local import LocalState
+from celery_retrykit.guards.script import Answer
+from celery_retrykit.policy.guards import IdempotencySpec
 
-class Idempotency(Script):
-    kind = "idempotency"
-    lua = """
+_LUA = """
 function op.admit()
   local result = get('result')
   if result then return {'done', result} end
@@ -33,3 +37,41 @@ function op.tick()
 end
 op.release = op.tick
 """
+
+
+class LocalIdempotency(LocalState[dict[str, Any]]):
+    blank = dict
+
+    def admit(self, record: dict[str, Any], **_: Any) -> Answer | None:
+        return Answer("done", record["result"]) if record.get("until", 0) > self.clock() else None
+
+    def release(self, record: dict[str, Any], result: bytes | None, ttl_ms: int, **_: Any) -> None:
+        if result is not None:
+            record.update(result=result, until=self.clock() + ttl_ms / 1000)
+
+
+class Idempotency(Guard[IdempotencySpec]):
+    kind, lua, local_state = "idempotency", _LUA, LocalIdempotency
+    applies_eagerly = True
+
+    @classmethod
+    def key_for(cls, value: object, task_id: str | None) -> object:
+        """Jobs that lack a key are not each other's duplicates."""
+        return task_id if value in (None, "") else value
+
+    def parameters(self) -> dict[str, Any]:
+        return {"ttl_ms": math.ceil(self.spec.ttl * 1000)}
+
+    def admitted(self, answer: Answer) -> AlreadyDone | None:
+        if answer.word == "done":
+            return AlreadyDone(answer.detail)
+        self.start_renewing()
+        return None
+
+    def leave(self, departure: Departure) -> None:
+        if not self.stop_renewing():
+            return
+        if departure.result is None:
+            self.release(result=None)
+        else:  # if the caller rolls back instead, the lease runs out
+            departure.when_final(partial(self.release, result=departure.result()))

@@ -11,7 +11,7 @@ from celery_retrykit.log import warn_rarely
 Step = Callable[[], object]
 
 
-class _Keeper:
+class _LeaseKeeper:
     """One thread in each process that runs guarded jobs, for as long as it has anything to do."""
 
     def __init__(self) -> None:
@@ -69,6 +69,6 @@ class _Keeper:
             del self._owed[0]
 
 
-keeper = _Keeper()
+keeper = _LeaseKeeper()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=keeper.reset)

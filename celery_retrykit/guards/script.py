@@ -5,7 +5,7 @@ A guard that must act by the clock sets a timer, on which a dispatcher calls its
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, Protocol
 
 from celery_retrykit.capture import digest
 from celery_retrykit.stores.parking import Parked
@@ -113,17 +113,20 @@ def guard_id(kind: str, name: str, key: str | None) -> str:
     return f"{kind}:{digest(name) if key is None else digest(name, key)}"
 
 
+class GuardState(Protocol):
+    """Where one kind of guard keeps its state: in Redis, or in this process."""
+
+    def call(self, op: str, id_: str, hold: Hold | None = None, **arguments: Any) -> Answer: ...
+
+
 class Script:
-    """One kind of guard. Its Lua defines the functions of `op`, which return {word, detail, woken, change}."""
+    """A guard's state in Redis. `lua` defines the functions of `op`, which return {word, detail, woken, change}."""
 
-    kind: ClassVar[str]
-    lua: ClassVar[str]
-
-    def __init__(self, parking: RedisParking, prefix: str) -> None:
+    def __init__(self, lua: str, parking: RedisParking, prefix: str) -> None:
         self.client, self.parking_keys = parking.client, parking.redis_keys
         self.prefix = f"{prefix}:guard:{GUARD_FORMAT}"
         self.timers, self.index = f"{self.prefix}:timers", f"{self.prefix}:breakers"
-        self._script = self.client.register_script(f"{_PRELUDE}{self.lua}\nreturn op[a.op]()")
+        self._script = self.client.register_script(f"{_PRELUDE}{lua}\nreturn op[a.op]()")
 
     def call(self, op: str, id_: str, hold: Hold | None = None, **arguments: Any) -> Answer:
         if hold:

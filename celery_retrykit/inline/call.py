@@ -7,18 +7,22 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, cast
 
-from celery_retrykit.attempts import Attempts, Mask
-from celery_retrykit.guards.gate import Gate, posts_for
-from celery_retrykit.jobs.kit import get_kit
-from celery_retrykit.policy.context import RetryContext, active_context
+from celery_retrykit.execution.attempts import Attempts, Mask
+from celery_retrykit.guards.gate import Gate
+from celery_retrykit.guards.guard import Applicant, Departure, Guard, Refusal
+from celery_retrykit.policy.context import active_context
 from celery_retrykit.policy.decision import Again, Failure, Reason, Stop
-from celery_retrykit.policy.outcomes import BadResult, BreakerOpen
+from celery_retrykit.policy.outcomes import BadResult
 from celery_retrykit.policy.references import load, load_function
-from celery_retrykit.policy.retry_policy import RetryPolicy
-from celery_retrykit.redaction import Redactor, by_name, positional_names
+from celery_retrykit.policy.retry_policy import RetryContext, RetryPolicy
+from celery_retrykit.redaction import by_name, positional_names
+from celery_retrykit.runtime import get_runtime
 from celery_retrykit.settings import Settings
 
 Handler = Callable[..., Any] | str
+
+#: A caller is blocked while it waits, so a server cannot ask for more, unless the policy sets its own limit.
+LONGEST_RETRY_AFTER = 60.0
 
 #: While this holds a list, waits are added to it instead of being slept. See `testing.no_waits`.
 skipped_waits: list[list[float]] = []
@@ -60,7 +64,7 @@ class Call:
             outer,
         )
         if outer:
-            context.budgets = outer.budgets
+            context.shared_guards = outer.shared_guards
         if not plan.is_quiet and plan.policy.has_guards:
             self._guard(_signature_of(function))
         self.token = active_context.set(context)
@@ -77,19 +81,18 @@ class Call:
         )
 
     def _guard(self, signature: inspect.Signature) -> None:
-        kit, policy = get_kit(), self.plan.policy
+        runtime, policy = get_runtime(), self.plan.policy
         policy.check_keys(signature)
-        redactor = Redactor(kit.settings.REDACT + policy.redact)
-        posts = posts_for(
-            self.context, kit.guards or kit.local_guards, signature, self.args, self.kwargs, redactor
-        )
-        self.gate = Gate(posts, self.attempts.listeners)
+        states, applicant = runtime.guards or runtime.local_guards, Applicant(self.attempts.listeners)
+        redactor = runtime.settings.redactor(policy.redact)
+        self.gate = Gate(self.context, states, applicant, redactor, signature, self.args, self.kwargs)
         self.attempts.guard_by(self.gate)
 
     def may_run(self) -> bool:
-        gate = self.gate
-        if gate and not self.ending and gate.enter(first=self.context.last_error is None):
-            self._stop_at_the_breaker(gate)
+        if self.gate and not self.ending:
+            refusal = self.gate.enter(first=self.context.last_error is None)
+            if isinstance(refusal, Refusal):
+                self._stop_at(refusal.guard)
         return self.ending is None
 
     def returned(self, result: object) -> float | None:
@@ -103,7 +106,7 @@ class Call:
 
     def _succeed(self) -> None:
         if self.gate:
-            self.gate.leave(failed=False)
+            self.gate.leave(Departure(failed=False))
         self.attempts.succeed()
 
     def failed(self, failure: Failure) -> float:
@@ -142,16 +145,19 @@ class Call:
             active_context.reset(self.token)
 
     def _veto(self, again: Again) -> Stop | None:
-        """No sleep before a retry that the breaker would refuse, or that a budget does not cover."""
-        if (gate := self.gate) and gate.shut_for > again.wait:
-            return self._stop_at_the_breaker(gate)
-        answers = (budget.ask("admit") for budget in self.context.budgets)
-        return (
-            Stop(Reason.EXHAUSTED) if any(answer and answer.word == "refused" for answer in answers) else None
-        )
+        """No sleep that is too long for a caller, nor one before a retry that a guard would refuse."""
+        has_own_limit = "max_retry_after" in self.plan.policy.model_fields_set
+        if again.is_servers_wish and again.wait > LONGEST_RETRY_AFTER and not has_own_limit:
+            return Stop(Reason.GAVE_UP)
+        own = [guard for guard in self.gate.guards if not guard.is_shared] if self.gate else []
+        for guard in (*own, *self.context.shared_guards) if again.spends_attempt else ():
+            if not guard.allows_inline_retry(again.wait):
+                return self._stop_at(guard)
+        return None
 
-    def _stop_at_the_breaker(self, gate: Gate) -> Stop:
-        error = BreakerOpen(f"{gate.post('breaker')} is open")
+    def _stop_at(self, guard: Guard[Any]) -> Stop:
+        if (error := guard.inline_error()) is None:
+            return Stop(Reason.EXHAUSTED)
         error.__cause__ = self.context.last_error
         self.ending = Stop(Reason.GAVE_UP), Failure(error, ran=False)
         return self.ending[0]

@@ -1,1 +1,1 @@
-"""A job between its attempts: its message, sending it on, and its row."""
+"""A job's stored life: its row, its time in a parking store, and the dispatcher that sends it on."""

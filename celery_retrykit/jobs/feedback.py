@@ -2,15 +2,12 @@
 
 from contextlib import suppress
 
-from celery_retrykit.jobs.header import Header
-from celery_retrykit.jobs.kit import Kit
 from celery_retrykit.log import error_line, warn_rarely
 from celery_retrykit.policy.http import response_of
+from celery_retrykit.runtime import Runtime
 
 
-def report_first_attempt(kit: Kit, header: Header, error: BaseException | None) -> None:
-    """Takes the batch out of the header, so that no later attempt is reported."""
-    batch, header.batch = header.batch, None
+def report_first_attempt(runtime: Runtime, batch: str | None, error: BaseException | None) -> None:
     if batch is None:
         return
     outcome = "ok" if error is None else "failed"
@@ -19,7 +16,7 @@ def report_first_attempt(kit: Kit, header: Header, error: BaseException | None) 
         if any((response := response_of(cause)) and response.status == 429 for cause in causes if cause):
             outcome = "throttled"
     try:
-        with kit.own_transaction():
-            kit.batches.hear(batch, outcome, error_line(error) if error else "")
+        with runtime.own_transaction():
+            runtime.batches.count_first_attempt(batch, outcome, error_line(error) if error else "")
     except Exception as problem:
         warn_rarely("Cannot tell a requeue how its job went", problem)

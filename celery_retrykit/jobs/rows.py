@@ -8,11 +8,14 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from celery_retrykit.capture import TRACEBACK_LIMIT, ErrorText, digest
-from celery_retrykit.jobs.arguments import own_secret_names, parameters_of
-from celery_retrykit.jobs.envelope import Envelope
-from celery_retrykit.jobs.header import Ending, Header
-from celery_retrykit.jobs.kit import Kit
+from celery_retrykit.capture import TRACEBACK_LIMIT, ErrorText, digest, type_of
+from celery_retrykit.jobs.signatures import own_secret_names, parameters_of
+from celery_retrykit.log import warn_rarely
+from celery_retrykit.messages.envelope import Envelope
+from celery_retrykit.messages.header import Header
+from celery_retrykit.messages.work import Ending
+from celery_retrykit.runtime import Runtime
+from celery_retrykit.stores.errors import is_outage
 from celery_retrykit.stores.failures import FailureStore, Row, Status
 from celery_retrykit.text import clean, one_line
 
@@ -49,19 +52,35 @@ def change(
     raise RuntimeError(f"The row of job {job_id} keeps changing.")
 
 
-def record(kit: Kit, envelope: Envelope, ending: Ending) -> None:
+def record(runtime: Runtime, envelope: Envelope, ending: Ending) -> None:
     """Write down how a job ended. Repeating this changes nothing."""
-    store, header = kit.need_failures(), envelope.header()
+    store, header = runtime.need_failures(), envelope.header()
     if ending.error is None:
         closed = event(ending.status)
         _end_requeue(store, header, lambda row: with_events(row, closed, status=ending.status, send_at=None))
         return
 
     route = header.home or envelope.route
-    message = replace(envelope, route=route).with_headers(header.but(verdict=None, home=None)).to_bytes()
-    new = _new_row(envelope, header, ending, ending.error, route.queue)
-    if task := kit.app.tasks.get(envelope.task_name):
-        new = replace(new, parameters=parameters_of(task), redact=list(own_secret_names(kit, task.name)))
+    message = runtime.codec.dump(
+        replace(envelope, route=route).with_headers(header.but(work=None, home=None))
+    )
+    try:
+        new = _new_row(envelope, header, ending, ending.error, route.queue)
+        if task := runtime.app.tasks.get(envelope.task_name):
+            new = replace(
+                new, parameters=parameters_of(task), redact=list(own_secret_names(runtime, task.name))
+            )
+        _save_failure(store, header, new, message, ending)
+    except Exception as error:
+        if is_outage(error):
+            raise
+        # Trying again would never help. The message is what a requeue needs, so the details make way.
+        bare = _bare_row(envelope, header, ending, route.queue, error)
+        _save_failure(store, header, bare, message, ending)
+        warn_rarely("Cannot store the details of a job's failure, so its row has only its message", error)
+
+
+def _save_failure(store: FailureStore, header: Header, new: Row, message: bytes, ending: Ending) -> None:
     if header.generation == 0 and store.save(new, message):
         return
 
@@ -75,12 +94,14 @@ def record(kit: Kit, envelope: Envelope, ending: Ending) -> None:
         raise RuntimeError(f"The store refused the row of job {header.job}.")
 
 
-def reopen(kit: Kit, header: Header, by: str = "") -> None:
+def reopen(runtime: Runtime, header: Header, by: str = "") -> None:
     """Show a requeued job as failed again, because its run was cancelled."""
-    if header.generation and kit.failures:
+    if header.generation and runtime.failures:
         cancelled = event("cancelled", by=by)
         _end_requeue(
-            kit.failures, header, lambda row: with_events(row, cancelled, status=Status.FAILED, send_at=None)
+            runtime.failures,
+            header,
+            lambda row: with_events(row, cancelled, status=Status.FAILED, send_at=None),
         )
 
 
@@ -97,6 +118,14 @@ def _end_requeue(
         return step(row) if awaited or row.generation < header.generation else None
 
     return change(store, header.job, if_current, message)
+
+
+def _bare_row(envelope: Envelope, header: Header, ending: Ending, queue: str, refusal: Exception) -> Row:
+    """A row with nothing in it that a store could refuse. The refusal's own text may quote what was refused."""
+    kind = one_line(ascii(ending.error.type if ending.error else "")[1:-1], _NAME_LIMIT)
+    error = ErrorText(kind, f"The details of this failure could not be stored ({type_of(refusal)}).")
+    plain = ending.but(recover_error=None, linked_ids=[])
+    return _new_row(envelope, header.but(history=()), plain, error, queue)
 
 
 def _new_row(envelope: Envelope, header: Header, ending: Ending, error: ErrorText, queue: str) -> Row:

@@ -2,14 +2,16 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
 from celery_retrykit.jobs import revocations
-from celery_retrykit.jobs.envelope import Envelope
-from celery_retrykit.jobs.header import Header
-from celery_retrykit.jobs.kit import Kit
 from celery_retrykit.log import warn_rarely
+from celery_retrykit.messages.codec import Codec
+from celery_retrykit.messages.envelope import Envelope
+from celery_retrykit.messages.header import Header
+from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.parking import Parked, ParkingStore
 from celery_retrykit.text import one_line
 
@@ -24,19 +26,21 @@ class Outgoing:
     envelope: Envelope
     due: float
     why: str = "retry"
+    #: Called once the broker or a parking store has the message.
+    when_kept: Callable[[], object] | None = None
 
     @property
     def wait(self) -> float:
         return max(0.0, self.due - time.time())
 
-    def parked(self) -> Parked:
+    def parked(self, codec: Codec) -> Parked:
         envelope = self.envelope
         return Parked(
             key=parking_key(envelope.header()),
             task_id=one_line(envelope.task_id, 255),
             task_name=one_line(envelope.task_name, 255),
             why=self.why,
-            message=envelope.to_bytes(),
+            message=codec.dump(envelope),
         )
 
 
@@ -44,17 +48,19 @@ def parking_key(header: Header) -> str:
     return f"{header.task}.{header.job}.{header.generation}"
 
 
-def must_park(kit: Kit, wait: float) -> bool:
-    return wait > 0 and (wait > kit.settings.PARK_AFTER or not kit.publisher.eta_is_safe(wait))
+def must_park(runtime: Runtime, wait: float) -> bool:
+    return wait > 0 and (wait > runtime.settings.PARK_AFTER or not runtime.broker.eta_is_safe(wait))
 
 
-def send(kit: Kit, outgoing: Outgoing) -> None:
+def send(runtime: Runtime, outgoing: Outgoing) -> None:
     """Keep the message in the best place that will take it. Raises if none does."""
-    parking = [partial(park, kit, store, outgoing) for store in kit.parking]
-    if must_park(kit, outgoing.wait):
-        first_that_works([*parking, partial(_hop, kit, outgoing)])
+    parking = [partial(park, runtime, store, outgoing) for store in runtime.parking]
+    if must_park(runtime, outgoing.wait):
+        first_that_works([*parking, partial(_hop, runtime, outgoing)])
     else:
-        first_that_works([partial(kit.publisher.publish, outgoing.envelope, outgoing.wait), *parking])
+        first_that_works([partial(runtime.publisher.publish, outgoing.envelope, outgoing.wait), *parking])
+    if outgoing.when_kept:
+        outgoing.when_kept()
 
 
 def first_that_works(ways: list[Callable[[], None]] | list[partial[None]]) -> None:
@@ -66,18 +72,20 @@ def first_that_works(ways: list[Callable[[], None]] | list[partial[None]]) -> No
     return ways[-1]()
 
 
-def park(kit: Kit, store: ParkingStore, outgoing: Outgoing) -> None:
-    store.park(outgoing.parked(), outgoing.wait)
-    try:
-        # A revoke that came while the job was running found nothing to cancel.
-        if revocations.revoked(kit, [outgoing.envelope.task_id]):
-            revocations.cancel_parked(kit, outgoing.envelope.task_id)
-    except Exception as error:
-        warn_rarely("Cannot check for revocations; the dispatcher will", error)
+def park(runtime: Runtime, store: ParkingStore, outgoing: Outgoing) -> None:
+    # A transaction that the task has left open could still be rolled back, and the job with it.
+    with nullcontext() if store is runtime.redis_parking else runtime.own_transaction():
+        store.park(outgoing.parked(runtime.codec), outgoing.wait)
+        try:
+            # A revoke that came while the job was running found nothing to cancel.
+            if revocations.revoked(runtime, [outgoing.envelope.task_id]):
+                revocations.cancel_parked(runtime, outgoing.envelope.task_id)
+        except Exception as error:
+            warn_rarely("Cannot check for revocations; the dispatcher will", error)
 
 
-def _hop(kit: Kit, outgoing: Outgoing) -> None:
+def _hop(runtime: Runtime, outgoing: Outgoing) -> None:
     envelope = outgoing.envelope
     if outgoing.wait > _HOP:
         envelope = envelope.with_headers(envelope.header().but(not_before=outgoing.due))
-    kit.publisher.publish(envelope, min(outgoing.wait, _HOP))
+    runtime.publisher.publish(envelope, min(outgoing.wait, _HOP))

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from celery_retrykit.policy.context import RetryContext
 from celery_retrykit.policy.durations import LONGEST, Duration, DurationLike, in_words, to_seconds
 from celery_retrykit.policy.errors import PolicyError, blame, brief, suggest
 from celery_retrykit.policy.model import Model, NotBool, keywords
+from celery_retrykit.policy.progress import Progress
 from celery_retrykit.policy.references import Function, load_function, load_unary
 
 _JITTERS = ("full", "equal", "decorrelated")
@@ -39,11 +39,11 @@ class Backoff(Model):
     #: The backoff's `type` in settings.
     kind: ClassVar[str]
 
-    def plain(self, n: int, context: RetryContext) -> float:
+    def plain(self, n: int, context: Progress) -> float:
         """The wait after failed attempt `n`, without randomness."""
         raise NotImplementedError
 
-    def wait(self, n: int, context: RetryContext, rng: random.Random) -> float:
+    def wait(self, n: int, context: Progress, rng: random.Random) -> float:
         return self.plain(n, context)
 
     def loaded(self) -> Self:
@@ -68,7 +68,7 @@ class Fixed(Backoff):
 
         def __init__(self, delay: DurationLike) -> None: ...
 
-    def plain(self, n: int, context: RetryContext) -> float:
+    def plain(self, n: int, context: Progress) -> float:
         return self.delay
 
 
@@ -91,7 +91,7 @@ class Linear(Backoff):
         _check_cap("initial", self.initial, self.max)
         return self
 
-    def plain(self, n: int, context: RetryContext) -> float:
+    def plain(self, n: int, context: Progress) -> float:
         steps = min(n - 1, 2**1000)  # any more does not fit a float
         return min(self.initial + steps * self.step, LONGEST if self.max is None else self.max)
 
@@ -126,7 +126,7 @@ class Exponential(Backoff):
     def cap(self) -> float:
         return LONGEST if self.max is None else self.max
 
-    def plain(self, n: int, context: RetryContext) -> float:
+    def plain(self, n: int, context: Progress) -> float:
         if self.initial == 0 or self.multiplier == 1:
             return self.initial
         try:
@@ -134,7 +134,7 @@ class Exponential(Backoff):
         except OverflowError:
             return self.cap
 
-    def wait(self, n: int, context: RetryContext, rng: random.Random) -> float:
+    def wait(self, n: int, context: Progress, rng: random.Random) -> float:
         plain = self.plain(n, context)
         match self.jitter:
             case "full":
@@ -168,10 +168,10 @@ class Random(Backoff):
         _check_cap("min", self.min, self.max)
         return self
 
-    def plain(self, n: int, context: RetryContext) -> float:
+    def plain(self, n: int, context: Progress) -> float:
         return (self.min + self.max) / 2
 
-    def wait(self, n: int, context: RetryContext, rng: random.Random) -> float:
+    def wait(self, n: int, context: Progress, rng: random.Random) -> float:
         return min(rng.uniform(self.min, self.max), self.max)
 
 
@@ -187,7 +187,7 @@ class Steps(Backoff):
 
         def __init__(self, delays: Sequence[DurationLike]) -> None: ...
 
-    def plain(self, n: int, context: RetryContext) -> float:
+    def plain(self, n: int, context: Progress) -> float:
         return self.delays[min(n, len(self.delays)) - 1]
 
 
@@ -201,9 +201,9 @@ class Computed(Backoff):
 
     if TYPE_CHECKING:
 
-        def __init__(self, path: str | Callable[[RetryContext], DurationLike]) -> None: ...
+        def __init__(self, path: str | Callable[[Any], DurationLike]) -> None: ...
 
-    def plain(self, n: int, context: RetryContext) -> float:
+    def plain(self, n: int, context: Progress) -> float:
         return to_seconds(load_function(self.path)(context))
 
     def loaded(self) -> Self:
@@ -240,4 +240,7 @@ def to_backoff(value: Any) -> Backoff:
     return Fixed(to_seconds(value))
 
 
+BackoffLike = (
+    Backoff | DurationLike | Sequence[DurationLike] | Mapping[str, Any] | Callable[[Any], DurationLike]
+)
 AnyBackoff = Annotated[Backoff, BeforeValidator(to_backoff)]

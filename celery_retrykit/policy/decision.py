@@ -1,14 +1,14 @@
 """The one function that decides what follows a failed attempt, in every mode."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from celery_retrykit.policy.backoff import Backoff, Exponential
 from celery_retrykit.policy.classify import Classifier, OnFault, ask
-from celery_retrykit.policy.context import RetryContext
 from celery_retrykit.policy.http import Response, retry_after
 from celery_retrykit.policy.outcomes import BadResult, Discard, GiveUp, RetryLater, Snooze
+from celery_retrykit.policy.retry_policy import RetryContext
 
 _FALLBACK_BACKOFF = Exponential()
 
@@ -45,6 +45,8 @@ class Again:
     spends_attempt: bool = True
     #: The index of the rule that decided.
     rule: int | None = None
+    #: The wait is the server's Retry-After, which is longer than the backoff.
+    is_servers_wish: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,12 +111,12 @@ class _Case:
             return Stop(Reason.EXHAUSTED)
         if asked.delay is not None:
             return Again(asked.delay)
-        return Again(self._wait(self.context.policy.backoff, self.context.attempt, None))
+        return Again(self._wait(self.context.policy.backoff, self.context.attempt))
 
     def _by_policy(self, response: Response | None = None) -> Decision:
         if self.context.is_last_attempt:
             return Stop(Reason.EXHAUSTED)
-        return Again(self._wait(self.context.policy.backoff, self.context.attempt, response))
+        return self._heeding(response, Again(self._wait(self.context.policy.backoff, self.context.attempt)))
 
     def _by_rule(self, index: int, response: Response | None) -> Decision:
         context, rule = self.context, self.context.policy.rules[index]
@@ -124,14 +126,18 @@ class _Case:
         matches = 1 + (context.rule_counts[index] if index < len(context.rule_counts) else 0)
         if (spends and context.is_last_attempt) or (rule.max_attempts and matches >= rule.max_attempts):
             return Stop(Reason.EXHAUSTED)
-        return Again(self._wait(rule.backoff or context.policy.backoff, matches, response), spends, index)
+        wait = self._wait(rule.backoff or context.policy.backoff, matches)
+        return self._heeding(response, Again(wait, spends, index))
 
-    def _wait(self, backoff: Backoff, n: int, response: Response | None) -> float:
-        policy = self.context.policy
+    def _wait(self, backoff: Backoff, n: int) -> float:
         wait = ask("the backoff function", self.on_fault, None, backoff.wait, n, self.context, self.rng)
-        if wait is None:
-            wait = _FALLBACK_BACKOFF.wait(n, self.context, self.rng)
-        if response and policy.retry_after:
-            wanted = ask("reading Retry-After", self.on_fault, 0.0, retry_after, response, self.now)
-            wait = max(wait, min(wanted, policy.max_retry_after))
-        return wait
+        return _FALLBACK_BACKOFF.wait(n, self.context, self.rng) if wait is None else wait
+
+    def _heeding(self, response: Response | None, again: Again) -> Again:
+        """Wait longer, if the server's Retry-After asks for that."""
+        policy = self.context.policy
+        if not (response and policy.retry_after):
+            return again
+        wanted = ask("reading Retry-After", self.on_fault, 0.0, retry_after, response, self.now)
+        wanted = min(wanted, policy.max_retry_after)
+        return replace(again, wait=wanted, is_servers_wish=True) if wanted > again.wait else again

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from functools import singledispatch
@@ -75,6 +75,7 @@ def _to_status(value: object) -> int | str:
     raise PolicyError(f"{brief(value)} is not an HTTP status. Write a code (429) or a class ('5xx').")
 
 
+StatusesLike = int | str | Iterable[int | str]
 Statuses = Annotated[tuple[Annotated[int | str, BeforeValidator(_to_status)], ...], Listed]
 
 

@@ -3,7 +3,7 @@
 import builtins
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -68,3 +68,25 @@ def _unless_path(check: Callable[[object], object]) -> BeforeValidator:
 
 Exceptions = Annotated[tuple[Annotated[Any, _unless_path(load_exception)], ...], Listed]
 Function = Annotated[Any, _unless_path(lambda value: value if value is None else load_function(value))]
+
+ExceptionsLike = type[Exception] | str | Iterable[type[Exception] | str]
+Predicate = Callable[[Any], object] | str
+Listeners = Annotated[tuple[Any, ...], Listed]
+_EVENTS = ("on_start", "on_error", "on_retry", "on_success", "on_give_up", "on_close", "on_breaker_change")
+
+
+def load_listeners(references: Iterable[object]) -> tuple[object, ...]:
+    return tuple(map(_load_listener, references))
+
+
+def _load_listener(reference: object) -> object:
+    listener = load(reference)
+    methods = [getattr(listener, event) for event in _EVENTS if hasattr(listener, event)]
+    if not methods:
+        raise PolicyError(f"{brief(reference)} is not a listener. Subclass RetryListener.")
+    if any(map(inspect.iscoroutinefunction, methods)):
+        raise PolicyError(f"{brief(reference)} has an async method, which would never be awaited.")
+    try:
+        return listener() if isinstance(listener, type) else listener
+    except Exception as error:
+        raise PolicyError(f"cannot construct {brief(reference)} ({error}). Give an instance.") from None

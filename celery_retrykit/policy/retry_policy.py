@@ -1,14 +1,14 @@
 """The policy: everything that a team can say about retrying."""
 
+from collections.abc import Iterable, Mapping
 from inspect import Signature
 from itertools import count, islice
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import model_validator
 
-from celery_retrykit.policy.backoff import AnyBackoff, Exponential
-from celery_retrykit.policy.context import RetryContext
-from celery_retrykit.policy.durations import Duration
+from celery_retrykit.policy.backoff import AnyBackoff, BackoffLike, Exponential
+from celery_retrykit.policy.durations import Duration, DurationLike
 from celery_retrykit.policy.errors import PolicyError, blame, brief
 from celery_retrykit.policy.guards import (
     GUARDS,
@@ -18,14 +18,26 @@ from celery_retrykit.policy.guards import (
     IdempotencySpec,
     Switch,
 )
-from celery_retrykit.policy.http import Statuses
-from celery_retrykit.policy.listeners import Listeners, load_listeners
+from celery_retrykit.policy.http import Statuses, StatusesLike
 from celery_retrykit.policy.model import Count, Listed, Model, Name, Names, one_of
-from celery_retrykit.policy.references import Exceptions, Function, load_exception, load_unary
+from celery_retrykit.policy.progress import Progress
+from celery_retrykit.policy.references import (
+    Exceptions,
+    ExceptionsLike,
+    Function,
+    Listeners,
+    Predicate,
+    load_exception,
+    load_listeners,
+    load_unary,
+)
 from celery_retrykit.policy.rules import Rule
 
 #: The fields that mean nothing without a worker.
 WORKER_ONLY = ("on_give_up", "retry_queue", "max_crashes", "hold_chord", "concurrency", "idempotency")
+
+_RuleLike = Rule | Mapping[str, Any]
+_GuardLike = Mapping[str, Any] | bool | None
 
 _CELERY_NAMES = {
     "autoretry_for": "retry_on",
@@ -68,7 +80,34 @@ class RetryPolicy(Model):
 
     if TYPE_CHECKING:
 
-        def __init__(self, **fields: Any) -> None: ...
+        def __init__(
+            self,
+            *,
+            max_attempts: int | None = 16,
+            max_elapsed: DurationLike | None = None,
+            backoff: BackoffLike = ...,
+            retry_on: ExceptionsLike = ...,
+            never_retry_on: ExceptionsLike = (),
+            match_causes: bool = False,
+            retry_if: Predicate | None = None,
+            retry_on_status: StatusesLike | None = None,
+            retry_after: bool = True,
+            max_retry_after: DurationLike = "6h",
+            retry_on_result: Predicate | None = None,
+            fail_on_result: bool = True,
+            rules: _RuleLike | Iterable[_RuleLike] = (),
+            on_give_up: str = "store",
+            retry_queue: str | None = None,
+            max_crashes: int = 3,
+            max_hold: DurationLike = "3d",
+            hold_chord: bool = False,
+            breaker: BreakerSpec | _GuardLike = None,
+            budget: BudgetSpec | _GuardLike = None,
+            concurrency: ConcurrencySpec | _GuardLike = None,
+            idempotency: IdempotencySpec | _GuardLike = None,
+            listeners: object = (),
+            redact: str | Iterable[str] = (),
+        ) -> None: ...
 
     @classmethod
     def advise(cls, key: str, value: object) -> str:
@@ -96,7 +135,7 @@ class RetryPolicy(Model):
 
     @property
     def has_guards(self) -> bool:
-        return bool(self.breaker or self.budget or self.concurrency or self.idempotency)
+        return any(map(vars(self).get, GUARDS))
 
     def check_keys(self, signature: Signature) -> None:
         """Refuse a guard's `key` that names none of these arguments."""
@@ -138,3 +177,15 @@ class RetryPolicy(Model):
                 break
             waits.append(context.previous_wait)
         return waits
+
+
+class RetryContext(Progress):
+    """What a running attempt, a handler, a listener or a backoff function can know about its job."""
+
+    def __init__(self, policy: RetryPolicy, task_name: str, started: float) -> None:
+        self.policy = policy
+        super().__init__(task_name, started)
+
+    @property
+    def is_last_attempt(self) -> bool:
+        return self.policy.max_attempts is not None and self.attempt >= self.policy.max_attempts

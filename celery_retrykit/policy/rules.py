@@ -1,14 +1,21 @@
 """Special treatment for some errors."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import model_validator
 
-from celery_retrykit.policy.backoff import AnyBackoff
+from celery_retrykit.policy.backoff import AnyBackoff, BackoffLike
 from celery_retrykit.policy.errors import PolicyError, blame
-from celery_retrykit.policy.http import Statuses
+from celery_retrykit.policy.http import Statuses, StatusesLike
 from celery_retrykit.policy.model import Count, Model, one_of
-from celery_retrykit.policy.references import Exceptions, Function, load_exception, load_unary
+from celery_retrykit.policy.references import (
+    Exceptions,
+    ExceptionsLike,
+    Function,
+    Predicate,
+    load_exception,
+    load_unary,
+)
 
 
 class Rule(Model):
@@ -25,7 +32,16 @@ class Rule(Model):
 
     if TYPE_CHECKING:
 
-        def __init__(self, on: Any = None, **fields: Any) -> None: ...
+        def __init__(
+            self,
+            on: ExceptionsLike | None = None,
+            *,
+            status: StatusesLike | None = None,
+            when: Predicate | None = None,
+            action: str = "retry",
+            max_attempts: int | None = None,
+            backoff: BackoffLike | None = None,
+        ) -> None: ...
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -21,15 +21,15 @@ class BatchStatus(StrEnum):
 MOVING = (BatchStatus.TRYING, BatchStatus.RUNNING)
 
 
-class Heard(NamedTuple):
+class FirstAttempts(NamedTuple):
     """How the first attempts of a batch's jobs went."""
 
     ok: int = 0
     failed: int = 0
     throttled: int = 0
 
-    def since(self, earlier: Sequence[int]) -> "Heard":
-        return Heard(*(now - then for now, then in zip(self, earlier, strict=True)))
+    def since(self, earlier: Sequence[int]) -> "FirstAttempts":
+        return FirstAttempts(*(now - then for now, then in zip(self, earlier, strict=True)))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -64,8 +64,8 @@ class Batch:
     stalled_since: float | None = None
     format_version: int = BATCH_FORMAT
 
-    # Workers write these two with `hear`; `save` leaves them alone.
-    heard: Heard = field(default_factory=Heard)
+    # Workers write these two with `count_first_attempt`; `save` leaves them alone.
+    heard: FirstAttempts = field(default_factory=FirstAttempts)
     last_error: str = ""
 
 
@@ -94,8 +94,8 @@ class BatchStore(Protocol):
     def save(self, batch: Batch) -> bool:
         """Store it as the next revision, if the stored one is still `batch.revision`."""
 
-    def hear(self, batch_id: str, outcome: str, error: str) -> None:
-        """Count one first attempt. `outcome` is a field of Heard."""
+    def count_first_attempt(self, batch_id: str, outcome: str, error: str) -> None:
+        """Count one first attempt. `outcome` is a field of FirstAttempts."""
 
     def moving(self) -> list[Batch]: ...
 

@@ -1,4 +1,4 @@
-"""The parking store, where long waits are spent, and the short-lived marks kept beside it."""
+"""The parking store, where long waits are spent, and the short-lived counters kept beside it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -48,11 +48,11 @@ class ParkingStore(Protocol):
     def count(self) -> int: ...
 
 
-class Marks(Protocol):
-    """Counters that expire."""
+class Counters(Protocol):
+    """Counters that expire: of revocations, of starts, and of dispatchers' heartbeats."""
 
     def bump(self, key: str, ttl: float) -> int:
-        """Add one, keep the mark for `ttl` seconds from now, and return the count."""
+        """Add one, keep the counter for `ttl` seconds from now, and return the count."""
 
     def present(self, keys: Sequence[str]) -> set[str]: ...
 

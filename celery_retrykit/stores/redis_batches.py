@@ -7,7 +7,7 @@ from itertools import islice
 
 from pydantic import TypeAdapter
 
-from celery_retrykit.stores.batches import MOVING, Batch, BatchStatus, Heard, Member, Share
+from celery_retrykit.stores.batches import MOVING, Batch, BatchStatus, FirstAttempts, Member, Share
 from celery_retrykit.stores.redis_failures import RedisFailures
 
 _BATCH = TypeAdapter(Batch)
@@ -49,11 +49,11 @@ class RedisBatches:
 
     def get(self, batch_id: str) -> Batch | None:
         data, error, *counts = self.client.hmget(
-            self._batch + batch_id, "batch", "last_error", *Heard._fields
+            self._batch + batch_id, "batch", "last_error", *FirstAttempts._fields
         )
         if data is None:
             return None
-        heard = Heard(*(int(count or 0) for count in counts))
+        heard = FirstAttempts(*(int(count or 0) for count in counts))
         return replace(_BATCH.validate_json(data), heard=heard, last_error=(error or b"").decode())
 
     def save(self, batch: Batch) -> bool:
@@ -62,7 +62,7 @@ class RedisBatches:
         keys = [self._batch + batch.id, self._unfinished, self._all]
         return bool(self._save(keys, [batch.id, batch.revision, data, batch.created, int(is_over)]))
 
-    def hear(self, batch_id: str, outcome: str, error: str) -> None:
+    def count_first_attempt(self, batch_id: str, outcome: str, error: str) -> None:
         self._hear([self._batch + batch_id], [outcome, error])
 
     def moving(self) -> list[Batch]:

@@ -3,7 +3,9 @@
 from typing import Any
 
 import redis
+from kombu.utils.imports import symbol_by_name
 from redis.backoff import NoBackoff
+from redis.connection import parse_url
 from redis.retry import Retry
 
 #: redis-py types each reply as both a value and an awaitable, which no caller can use.
@@ -23,16 +25,29 @@ def _options() -> dict[str, Any]:
     return {"socket_timeout": 10, "socket_connect_timeout": 5, "retry": retry}
 
 
-def from_url(url: str) -> Client:
-    return redis.Redis.from_url(url, **_options())
+def _signed_in(options: dict[str, Any]) -> dict[str, Any]:
+    """As in kombu, a credential provider may be the dotted path of a class, and replaces name and password."""
+    if not (provider := options.get("credential_provider")):
+        return options
+    provider = symbol_by_name(provider)() if isinstance(provider, str) else provider
+    return options | {"credential_provider": provider, "username": None, "password": None}
+
+
+def from_url(url: str, **more: Any) -> Client:
+    options = _signed_in(_options() | more | parse_url(url))  # type: ignore[no-untyped-call]
+    # The client must know the provider too, or it does not pass fresh tokens on to its connections.
+    provider = options.get("credential_provider")
+    return redis.Redis(connection_pool=redis.ConnectionPool(**options), credential_provider=provider)
 
 
 def from_broker(broker: Any) -> Client:
     """A client for the server behind a kombu connection to Redis."""
-    options = {**_options(), "username": broker.userid, "password": broker.password}
+    provider = getattr(broker, "credential_provider", None)  # kombu 5.5 has none
     if broker.transport_cls == "redis" and str(broker.hostname).startswith("socket://"):
         url = broker.hostname.replace("socket://", "unix://").replace("virtual_host=", "db=")
-        return from_url(url)
+        return from_url(url, credential_provider=provider)
+    credentials = {"username": broker.userid, "password": broker.password, "credential_provider": provider}
+    options = _signed_in(_options() | credentials)
     options["db"] = int(str(broker.virtual_host or "").strip("/") or 0)
     if broker.ssl:
         options.update(broker.ssl if isinstance(broker.ssl, dict) else {}, ssl=True)

@@ -1,4 +1,4 @@
-"""Parked jobs and marks in Redis. Each change is one script, on Redis's own clock."""
+"""Parked jobs and counters in Redis. Each change is one script, on Redis's own clock."""
 
 import json
 import math
@@ -165,7 +165,7 @@ class RedisParking:
         return self._scripts[script](self.redis_keys, args)
 
 
-class RedisMarks:
+class RedisCounters:
     def __init__(self, client: Client, prefix: str) -> None:
         self.client = client
         self.prefix = f"{prefix}:mark:"

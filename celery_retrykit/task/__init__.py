@@ -1,1 +1,1 @@
-"""RetryTask, and carrying out a policy's decisions for it."""
+"""RetryTask and durable functions: how a task is declared, and how its calls reach a run."""

@@ -3,38 +3,47 @@
 import functools
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from types import MethodType
-from typing import Any, ParamSpec, overload
+from typing import Any, ParamSpec, TypeVar, overload
 from uuid import uuid4
 
 from celery import shared_task
 from celery.exceptions import Retry
 
-from celery_retrykit.jobs.envelope import Envelope, compose
-from celery_retrykit.jobs.header import HEADER, first_header
-from celery_retrykit.jobs.kit import Kit, get_kit
-from celery_retrykit.jobs.publisher import announce
-from celery_retrykit.jobs.results import dump_result
+from celery_retrykit.execution.job import Job, Mode
+from celery_retrykit.execution.local import run_locally
+from celery_retrykit.execution.outcomes import GaveUp, LeftToCelery
+from celery_retrykit.execution.run import Run, active_run
 from celery_retrykit.jobs.sending import Outgoing
+from celery_retrykit.messages.compose import compose
+from celery_retrykit.messages.envelope import Envelope
+from celery_retrykit.messages.header import HEADER, first_header
+from celery_retrykit.messages.publisher import announce
 from celery_retrykit.policy.errors import blame
 from celery_retrykit.policy.references import load
 from celery_retrykit.policy.registry import PolicyLike
+from celery_retrykit.runtime import Runtime, get_runtime
 from celery_retrykit.settings import django_settings
-from celery_retrykit.stores.failures import Status
-from celery_retrykit.task.admission import admit
 from celery_retrykit.task.base import RetryTask
-from celery_retrykit.task.hand_off import hand_off, in_transaction
-from celery_retrykit.task.run import Run, active_run
+from celery_retrykit.task.durable_types import (
+    DurableDecorator,
+    DurableFunction,
+    DurableMethod,
+    TakesClass,
+    TakesSelf,
+)
+from celery_retrykit.task.hand_off import after_commit, hand_off
 
 P = ParamSpec("P")
+S = TypeVar("S")
 
 #: Names the class on which a method was called, when that is a subclass of the one that defines it.
 CLASS_HEADER = "retrykit_class"
 
 
 class Durable:
-    """The decorated function. `task` is the Celery task that runs its later attempts."""
+    """The decorated function."""
 
     def __init__(
         self, function: Callable[..., Any], first_sync_call: bool, savepoint: bool, options: dict[str, Any]
@@ -50,9 +59,8 @@ class Durable:
 
         run.__name__, run.__module__, run.__doc__ = function.__name__, function.__module__, function.__doc__
         name = f"{function.__module__}.{function.__qualname__}"
-        self.task = shared_task(
-            **{"name": name, "base": RetryTask, "durable": staticmethod(self), **options}
-        )(run)
+        ours = {"name": name, "base": RetryTask, "durable_signature": staticmethod(lambda: self.signature)}
+        self.task = shared_task(**ours | options)(run)
 
     def __set_name__(self, owner: type, name: str) -> None:
         _refuse_unconstructible(owner, self.function)
@@ -62,7 +70,7 @@ class Durable:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         inspect.signature(self.function).bind(*args, **kwargs)
-        kit, task_id = get_kit(self.task.app), str(uuid4())
+        runtime, task_id = get_runtime(self.task.app), str(uuid4())
         headers = {HEADER: first_header(task_id)}
         own_args = args
         if self.receives:
@@ -75,10 +83,9 @@ class Durable:
                 headers[CLASS_HEADER] = f"{cls.__module__}:{cls.__qualname__}"
         envelope = compose(self.task, task_id, own_args, kwargs, headers=headers)
         if self.first_sync_call:
-            self._run_here(kit, envelope, lambda: self.function(*args, **kwargs))
+            self._run_here(runtime, envelope, lambda: self.function(*args, **kwargs))
         else:
-            announce(envelope, trusted=True)
-            hand_off(kit, self.task, Outgoing(envelope, 0, "outage"))
+            hand_off(runtime, self.task, Outgoing(envelope, 0, "outage", announce(envelope, trusted=True)))
 
     @functools.cached_property
     def owner(self) -> Any:
@@ -98,16 +105,25 @@ class Durable:
         signature = inspect.signature(self.function)
         return signature.replace(parameters=list(signature.parameters.values())[bool(self.receives) :])
 
-    def _run_here(self, kit: Kit, envelope: Envelope, body: Callable[[], Any]) -> None:
+    def _run_here(self, runtime: Runtime, envelope: Envelope, body: Callable[[], Any]) -> None:
         def atomically() -> Any:
             with self._transaction():
                 return body()
 
-        with _CallerRun(kit, self.task, envelope) as run, suppress(Retry):
-            if admit(run, {} if kit.app.conf.task_always_eager else kit.guards, may_hold=False):
-                run.attempt(atomically)
-        if run.outgoing:
-            hand_off(kit, self.task, run.outgoing)
+        def call_task(run: Run) -> None:
+            run.attempt(atomically)
+
+        mode = Mode(
+            guards={} if runtime.app.conf.task_always_eager else runtime.guards,
+            send=functools.partial(hand_off, runtime, self.task),
+            keeps_failures=False,
+            when_final=after_commit,
+        )
+        outcome = run_locally(Job.of(runtime, self.task, envelope, mode), call_task).outcome
+        if isinstance(outcome, GaveUp):
+            raise outcome.error
+        if isinstance(outcome, LeftToCelery) and not isinstance(outcome.signal, Retry):
+            raise outcome.signal
 
     def _run_on_worker(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         bound = self.signature.bind_partial(*args, **kwargs)
@@ -121,7 +137,7 @@ class Durable:
         if not self.receives:
             return ()
         run, cls = active_run.get(), self.owner
-        if run and (path := run.envelope.headers.get(CLASS_HEADER)):
+        if run and (path := run.job.envelope.headers.get(CLASS_HEADER)):
             with blame(f"Task {self.task.name!r}"):
                 cls = load(path)
             if not (isinstance(cls, type) and issubclass(cls, self.owner)):
@@ -135,29 +151,6 @@ class Durable:
         from django.db import transaction
 
         return transaction.atomic()
-
-
-class _CallerRun(Run):
-    """The first attempt. If it gives up unrecovered, its caller gets the error, and so it has no row."""
-
-    def __init__(self, kit: Kit, task: RetryTask, envelope: Envelope) -> None:
-        super().__init__(kit, task, envelope)
-        self.conclusion.in_worker = False
-        self.conclusion.statuses_kept = (Status.RECOVERED,)
-
-    def _leave_guards(self, result: Any) -> None:
-        """The work is done only once the caller commits. After a rollback, the key's lease runs out."""
-        gate = self.attempts.gate
-        if gate and gate.post("idempotency") and in_transaction():
-            from django.db import transaction
-
-            gate.leave(failed=False, keep_key=True)
-            self.attempts.gate = None
-            transaction.on_commit(
-                lambda: gate.leave(result=(dump_result(self.kit.app, result) or "").encode())
-            )
-        else:
-            super()._leave_guards(result)
 
 
 def _refuse_unreachable(target: Any) -> None:
@@ -189,11 +182,15 @@ def _refuse_unconstructible(cls: type, method: Callable[..., Any]) -> None:
 
 
 @overload
-def durable(function: Callable[P, Any], /) -> Callable[P, None]: ...
+def durable(function: TakesSelf[S, P], /) -> DurableMethod[S, P]: ...
+@overload
+def durable(function: TakesClass[P], /) -> DurableFunction[P]: ...
+@overload
+def durable(function: Callable[P, Any], /) -> DurableFunction[P]: ...
 @overload
 def durable(
     policy: PolicyLike | None = None, *, first_sync_call: bool = True, savepoint: bool = True, **options: Any
-) -> Callable[[Callable[P, Any]], Callable[P, None]]: ...
+) -> DurableDecorator: ...
 def durable(
     policy: Any = None, *, first_sync_call: bool = True, savepoint: bool = True, **options: Any
 ) -> Any:

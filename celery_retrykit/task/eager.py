@@ -1,75 +1,95 @@
-"""A job's attempts in the calling process, one after another, with the clock moved on instead of waiting."""
+"""Eager mode: the local runner, with Celery's own `apply` making each call of the task."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
 from celery import Task
+from celery.app.task import Context
 from celery.result import EagerResult
 from kombu.exceptions import EncodeError
 
-from celery_retrykit.jobs.envelope import Envelope, compose
-from celery_retrykit.jobs.header import HEADER
-from celery_retrykit.jobs.kit import Kit, get_kit
-from celery_retrykit.task.admission import admit
-from celery_retrykit.task.run import Run
+from celery_retrykit.execution.job import Arguments, Job, Mode
+from celery_retrykit.execution.local import LocalEnd, run_locally
+from celery_retrykit.execution.outcomes import CeleryFailed, GaveUp
+from celery_retrykit.execution.run import Run
+from celery_retrykit.guards.kinds import KINDS
+from celery_retrykit.messages.compose import compose
+from celery_retrykit.messages.envelope import Envelope
+from celery_retrykit.messages.header import HEADER
+from celery_retrykit.runtime import Runtime, get_runtime
+from celery_retrykit.task.protection import is_protected
+
+#: A job whose policy sets no limit gives up after this many attempts.
+MOST_ATTEMPTS = 1000
 
 #: Celery's own `Task.apply`, bound to the task.
 ApplyOnce = Callable[..., EagerResult]
 
 
-class LocalRun(Run):
-    """A run inside its caller. Arguments that have no encoding are passed on as they are."""
-
-    def __init__(self, kit: Kit, task: Task, envelope: Envelope, skipped: float, given: Any) -> None:
-        super().__init__(kit, task, envelope, skipped)
-        self.conclusion.in_worker = False
-        self._given = given
-
-    def arguments(self) -> tuple[list[Any], dict[str, Any]]:
-        return super().arguments() if self.envelope.body else self._given
-
-    def _announce(self, envelope: Envelope) -> None:
-        """Nothing is published."""
-
-
 def apply(task: Task, apply_once: ApplyOnce, args: Any, kwargs: Any, options: dict[str, Any]) -> EagerResult:
-    throw = options.pop("throw", None)
-    for run, result in runs(get_kit(task.app), task, apply_once, args, kwargs, options):  # noqa: B007
-        pass
+    throw, given = options.pop("throw", None), (list(args or ()), dict(kwargs or {}))
+    job = new_job(get_runtime(task.app), task, given, options)
+    end, result = run_eagerly(job, apply_once, options, given, _most_attempts(job))
     if result.failed() and (task.app.conf.task_eager_propagates if throw is None else throw):
-        raise run.conclusion.error or result.result
+        raise end.outcome.error or result.result
     return result
 
 
-def runs(
-    kit: Kit, task: Task, apply_once: ApplyOnce, args: Any, kwargs: Any, options: dict[str, Any]
-) -> Iterator[tuple[Run, EagerResult]]:
-    """Run each attempt, and yield it."""
-    given = list(args or ()), dict(kwargs or {})
+def replay(runtime: Runtime, task: Task, envelope: Envelope) -> None:
+    """Run a message here, in place of publishing it."""
+    args, kwargs, embed = envelope.payload(trusted=True)
+    options = {"link": embed.get("callbacks"), "link_error": embed.get("errbacks")}
+    options["headers"] = Context(envelope.headers).headers  # those that are not Celery's own
+    if is_protected(task):
+        job = Job.of(runtime, task, envelope, _mode(runtime))
+        run_eagerly(job, partial(Task.apply, task), options, (args, kwargs), _most_attempts(job))
+    else:
+        task.apply(args, kwargs, task_id=envelope.task_id, throw=False, **options)
+
+
+def new_job(runtime: Runtime, task: Task, given: Arguments, options: dict[str, Any]) -> Job:
     task_id = options.pop("task_id", None) or str(uuid4())
     try:
-        envelope = compose(task, task_id, *given, **options)
+        return Job.of(runtime, task, compose(task, task_id, *given, **options), _mode(runtime))
     except EncodeError:
-        bare = {**options, "link": None, "link_error": None}
-        envelope = replace(compose(task, task_id, (), {}, **bare), body=b"")
-    arguments, skipped = given, 0.0
-    while True:
-        with LocalRun(kit, task, envelope, skipped, given) as run:
-            # The other guards only make a job wait, and waits are skipped here.
-            admit(run, {"idempotency": kit.local_guards["idempotency"]})
-            headers = {**(options.get("headers") or {}), HEADER: run.header.dump()}
-            this = {
-                "task_id": task_id,
-                "retries": run.context.retry_count,
-                "headers": headers,
-                "throw": False,
-            }
-            result = apply_once(*(arguments or run.arguments()), **options | this)
-            run.finish(result.result if result.failed() else None)
-        yield run, result
-        if run.outgoing is None:
-            return
-        envelope, arguments = run.outgoing.envelope, ()  # type: ignore[assignment]
-        skipped += run.context.next_wait or 0
+        bare = compose(task, task_id, (), {}, **options | {"link": None, "link_error": None})
+        return replace(Job.of(runtime, task, replace(bare, body=b""), _mode(runtime)), unencoded=given)
+
+
+def run_eagerly(
+    job: Job,
+    apply_once: ApplyOnce,
+    options: dict[str, Any],
+    given: Arguments,
+    most_attempts: int | None = None,
+) -> tuple[LocalEnd, EagerResult]:
+    """The first attempt gets the caller's own objects, as in Celery. Later ones get fresh copies."""
+    result: EagerResult = None
+
+    def call_task(run: Run) -> CeleryFailed | None:
+        nonlocal result
+        envelope = run.job.envelope
+        headers = {**(options.get("headers") or {}), HEADER: run.job.header.dump()}
+        this = {
+            "task_id": envelope.task_id,
+            "retries": envelope.attempt - 1,
+            "headers": headers,
+            "throw": False,
+        }
+        result = apply_once(*(given if result is None else run.job.arguments()), **options | this)
+        return (
+            CeleryFailed(result.result) if result.failed() and not isinstance(run.outcome, GaveUp) else None
+        )
+
+    return run_locally(job, call_task, most_attempts), result
+
+
+def _mode(runtime: Runtime) -> Mode:
+    return Mode(guards={g.kind: runtime.local_guards[g.kind] for g in KINDS if g.applies_eagerly}, send=None)
+
+
+def _most_attempts(job: Job) -> int | None:
+    return MOST_ATTEMPTS if job.policy.max_attempts is None and job.policy.max_elapsed is None else None

@@ -1,15 +1,16 @@
 """Passing a durable call from its caller to the workers, in step with the caller's transaction."""
 
+from collections.abc import Callable
 from functools import partial
 
 from celery import Task
 
-from celery_retrykit.jobs.header import HEADER
-from celery_retrykit.jobs.kit import Kit
 from celery_retrykit.jobs.sending import Outgoing, must_park, send
 from celery_retrykit.log import warn_rarely
+from celery_retrykit.runtime import Runtime
 from celery_retrykit.settings import django_settings
 from celery_retrykit.stores.parking import ParkingStore
+from celery_retrykit.task.eager import replay
 
 _LEASE = 10.0
 
@@ -22,50 +23,46 @@ def in_transaction() -> bool:
     return connection.in_atomic_block
 
 
-def hand_off(kit: Kit, task: Task, outgoing: Outgoing) -> None:
-    """Keep the job if the caller's transaction commits. Raises if nothing can."""
-    deliver = (
-        partial(_run_eagerly, task, outgoing)
-        if kit.app.conf.task_always_eager
-        else partial(send, kit, outgoing)
-    )
-    if not in_transaction():
-        deliver()
-        return
-    from django.db import DEFAULT_DB_ALIAS, transaction
+def after_commit(action: Callable[[], None]) -> None:
+    if in_transaction():
+        from django.db import transaction
 
-    if kit.database and kit.database.alias == DEFAULT_DB_ALIAS and not kit.app.conf.task_always_eager:
-        # Parked inside the transaction, the job survives a crash right after the commit.
-        parked = outgoing.parked()
-        kit.database.parking.park(parked, outgoing.wait)
-        transaction.on_commit(partial(_hurry, kit, kit.database.parking, parked.key, outgoing))
+        transaction.on_commit(action)
     else:
-        transaction.on_commit(deliver)
+        action()
 
 
-def _hurry(kit: Kit, store: ParkingStore, key: str, outgoing: Outgoing) -> None:
+def hand_off(runtime: Runtime, task: Task, outgoing: Outgoing) -> None:
+    """Keep the job if the caller's transaction commits. Raises if nothing can."""
+    database = runtime.database
+    if runtime.app.conf.task_always_eager:
+        after_commit(partial(_run_eagerly, runtime, task, outgoing))
+    elif database and database.alias == "default" and in_transaction():
+        # Parked inside the transaction, the job survives a crash right after the commit.
+        parked = outgoing.parked(runtime.codec)
+        database.parking.park(parked, outgoing.wait)
+        after_commit(partial(_hurry, runtime, database.parking, parked.key, outgoing))
+    else:
+        after_commit(partial(send, runtime, outgoing))
+
+
+def _run_eagerly(runtime: Runtime, task: Task, outgoing: Outgoing) -> None:
+    if outgoing.when_kept:
+        outgoing.when_kept()
+    replay(runtime, task, outgoing.envelope)
+
+
+def _hurry(runtime: Runtime, store: ParkingStore, key: str, outgoing: Outgoing) -> None:
     """Publish at once a job that need not be parked. Failing that, the dispatcher will."""
     try:
-        if not must_park(kit, outgoing.wait) and (job := store.claim(key, _LEASE)):
+        if not must_park(runtime, outgoing.wait) and (job := store.claim(key, _LEASE)):
             try:
-                kit.publisher.publish(outgoing.envelope, outgoing.wait)
+                runtime.publisher.publish(outgoing.envelope, outgoing.wait)
             except Exception:
                 store.release([job], outgoing.wait)
                 raise
             store.remove([job])
     except Exception as error:
         warn_rarely("Cannot send a durable call now; a dispatcher will", error)
-
-
-def _run_eagerly(task: Task, outgoing: Outgoing) -> None:
-    envelope = outgoing.envelope
-    args, kwargs, _ = envelope.payload(trusted=True)
-    headers = {key: value for key, value in envelope.headers.items() if key.startswith(HEADER)}
-    task.apply(
-        args,
-        kwargs,
-        task_id=envelope.task_id,
-        retries=envelope.headers["retries"],
-        headers=headers,
-        throw=False,
-    )
+    if outgoing.when_kept:
+        outgoing.when_kept()

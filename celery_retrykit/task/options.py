@@ -1,31 +1,20 @@
 """A RetryTask's options: its policy, its handlers, and the Celery options that would defeat them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
 from celery import Task
 
-from celery_retrykit.jobs.arguments import signature_of
-from celery_retrykit.policy.errors import PolicyError, blame, brief
-from celery_retrykit.policy.references import can_take, load_function
+from celery_retrykit.execution.job import handler_of
+from celery_retrykit.jobs.signatures import signature_of
+from celery_retrykit.policy.errors import PolicyError, brief
+from celery_retrykit.policy.references import can_take
 from celery_retrykit.policy.retry_policy import RetryPolicy
-from celery_retrykit.settings import Settings
 
 HANDLERS = ("on_error", "recover")
 
 _AUTORETRY = ("autoretry_for", "dont_autoretry_for", "retry_backoff", "retry_backoff_max", "retry_kwargs")
-
-
-def policy_of(task: Task, settings: Settings) -> RetryPolicy:
-    return settings.registry.for_task(task.name, getattr(task, "policy", None))
-
-
-def handler_of(task: Task, name: str) -> Callable[..., Any] | None:
-    if (handler := getattr(task, name, None)) is None:
-        return None
-    with blame(f"Task {task.name!r}", name):
-        return load_function(handler)
 
 
 def refuse_conflicts(cls: type[Task]) -> None:

@@ -1,4 +1,1 @@
-"""Everything that touches the inside of a Celery worker or of kombu.
-
-Each private name that is used here has a test in tests/worker/test_private_parts.py.
-"""
+"""Every use of the inside of Celery or kombu. `patches` has the list; each patch has a module of its own."""

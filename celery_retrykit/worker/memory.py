@@ -1,4 +1,4 @@
-"""Keeps a prefork worker's memory flat while its jobs fail.
+"""The patch "gc-freeze": keeps a prefork worker's memory flat while its jobs fail.
 
 A failed attempt leaves a cycle of error, traceback and frames, and a few of those reach the collector's oldest
 generation. Python puts off collecting it in proportion to its size, which is mostly what was imported. Then the
@@ -9,9 +9,17 @@ import gc
 from typing import Any
 
 from celery import signals
+from celery.concurrency.asynpool import AsynPool
+
+from celery_retrykit.worker.host import Worker
+from celery_retrykit.worker.probing import uses
 
 
-def install() -> None:
+def probe() -> None:
+    uses(AsynPool, "_create_worker_process", "worker_before_create_process")
+
+
+def install(worker: Worker) -> None:
     signals.worker_before_create_process.connect(_set_imports_aside)
 
 

@@ -1,4 +1,4 @@
-"""Taking a message from Redis so that it is never in this process alone.
+"""The patch "redis-fetch": takes a message from Redis so that it is never in this process alone.
 
 kombu pops a message with BRPOP, and only then lists it as unacknowledged. A worker that dies between the
 two, or a Redis that stops there, loses the job. Here one script does both. Since no command waits on several
@@ -11,8 +11,13 @@ from time import monotonic, time
 from typing import Any
 from uuid import uuid4
 
-from kombu.transport import virtual
+from kombu.transport import redis, virtual
 from kombu.utils import json
+from redis import ResponseError
+
+from celery_retrykit.log import logger
+from celery_retrykit.worker.host import Worker
+from celery_retrykit.worker.probing import uses
 
 _WAIT = 0.1
 
@@ -29,6 +34,25 @@ end
 """
 
 
+def probe() -> None:
+    uses(redis.MultiChannelPoller, "_register_BRPOP", "_brpop_start", "_in_poll")
+    uses(redis.MultiChannelPoller, "on_readable", "handlers")
+    uses(redis.Channel, "_brpop_start", "_queue_cycle", "_q_for_pri", "priority_steps", "_in_poll")
+    uses(redis.Channel, "_brpop_read", "_deliver", "rotate")
+    uses(redis.QoS, "append", "_raw", "unacked_key", "unacked_index_key")
+    uses(virtual.Channel, "basic_consume", "append", "delivery_tag")
+
+
+def install(worker: Worker) -> None:
+    worker.on_connect.append(
+        lambda channel: Fetcher(channel).install() if _can_fetch_atomically(channel) else None
+    )
+
+
+def fetcher_of(channel: Any) -> "Fetcher | None":
+    return getattr(channel, "retrykit_fetcher", None)
+
+
 class Fetcher:
     """Replaces the two halves of a channel's BRPOP, `_brpop_start` and `_brpop_read`."""
 
@@ -42,7 +66,7 @@ class Fetcher:
 
     def install(self) -> None:
         channel = self.channel
-        channel._brpop_start = self.start
+        channel.retrykit_fetcher, channel._brpop_start = self, self.start
         channel._brpop_read = channel.handlers["BRPOP"] = self.read
         # The script has done what QoS.append does in Redis; its base class has the rest.
         channel.qos.append = partial(virtual.QoS.append, channel.qos)
@@ -77,6 +101,9 @@ class Fetcher:
             raise
         finally:
             channel._in_poll = None
+        # kombu 5.7 signs in with a provider's new token here, between one command and the next.
+        if sign_in_again := getattr(channel, "_flush_brpop_reauth", None):
+            sign_in_again()
         was_idle, self._idle = self._idle, not self._idle
         tag, self.pending_tag = self.pending_tag, None
         if was_idle or not reply:
@@ -96,3 +123,17 @@ class Fetcher:
             properties = {"delivery_tag": tag, "delivery_info": {"exchange": "", "routing_key": queue}}
             channel.connection._deliver({"body": data, "properties": properties}, queue)
         return True
+
+
+def _can_fetch_atomically(channel: Any) -> bool:
+    try:
+        with channel.conn_or_acquire() as client:
+            key = f"{channel.global_keyprefix}retrykit:probe"
+            client.execute_command("LMOVE", key, key, "RIGHT", "RIGHT")
+            client.execute_command("EVAL", "return 1", 0)
+    except ResponseError as error:
+        logger.warning(
+            "A worker that dies as it fetches can lose a job: Redis 6.2 and scripts are needed (%s)", error
+        )
+        return False
+    return True

@@ -7,43 +7,29 @@ from functools import partial
 from typing import Any
 
 from billiard.einfo import ExceptionWithTraceback
-from celery import Celery, Task
+from celery import Celery
 from celery.exceptions import Reject, Terminated, TimeLimitExceeded
-from celery.utils.imports import symbol_by_name
 from celery.worker import state
 from celery.worker.request import Request
-from celery.worker.strategy import default
 
 from celery_retrykit.capture import ErrorText, digest, message_of, rebuild, type_of
 from celery_retrykit.jobs import revocations, rows
-from celery_retrykit.jobs.envelope import Envelope
-from celery_retrykit.jobs.header import Ending, Verdict
-from celery_retrykit.jobs.kit import get_kit
 from celery_retrykit.jobs.sending import Outgoing, send
 from celery_retrykit.log import logger, warn_rarely
+from celery_retrykit.messages.envelope import Envelope
+from celery_retrykit.messages.work import CrashToJudge, Ending, shortened
 from celery_retrykit.policy.decision import Reason
+from celery_retrykit.runtime import get_runtime
 from celery_retrykit.stores.failures import Status
-from celery_retrykit.task.conclusion import shortened
-from celery_retrykit.worker.courier import Courier, Errand
-from celery_retrykit.worker.redelivery import Arrival, forget_starts
+from celery_retrykit.worker import outages
+from celery_retrykit.worker.pending_writes import PendingWrite, PendingWrites
+from celery_retrykit.worker.redelivery import Abandon, Arrival, forget_starts
 from celery_retrykit.worker.tracer import ARRIVAL, Crashed, Unsent
 
 #: Without it, a hook that always rejects its message gets it back 150 times a second.
 _REJECT_DELAY = 1.0
-_MOST_VERDICT_CRASHES = 2
-
-
-def strategy(task: Task, app: Celery, consumer: Any, **options: Any) -> Any:
-    """Celery's strategy, with RetryRequest mixed into whatever Request class the task names."""
-    own = symbol_by_name(task.Request)
-    bases = (own,) if issubclass(own, RetryRequest) else (RetryRequest, own)
-    task.Request = type(
-        own.__name__, bases, {"courier": consumer.retrykit_courier, "is_custom": own is not RetryRequest}
-    )
-    try:
-        return default(task, app, consumer, **options)
-    finally:
-        task.Request = own
+#: A job is abandoned once the work that its message carries has killed this many children.
+_MOST_WORK_CRASHES = 2
 
 
 def envelope_of(app: Celery, message: Any, headers: dict[str, Any]) -> Envelope:
@@ -54,7 +40,7 @@ def envelope_of(app: Celery, message: Any, headers: dict[str, Any]) -> Envelope:
 
 
 class RetryRequest(Request):  # type: ignore[misc]
-    courier: Courier
+    writes: PendingWrites
     is_custom: bool
     _decided = _cancelled = _terminated = False
 
@@ -98,7 +84,7 @@ class RetryRequest(Request):  # type: ignore[misc]
             warn_rarely("Cannot store the state of a cancelled job", error)
 
     def on_retry(self, exc_info: Any) -> None:
-        if database := self.courier.kit.database:
+        if database := self.writes.runtime.database:
             database.count_retry()
         super().on_retry(exc_info)
 
@@ -112,9 +98,11 @@ class RetryRequest(Request):  # type: ignore[misc]
         error = exc_info.exception
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
         if isinstance(error, Unsent):
-            self._owe(partial(send, get_kit(self.app), error.args[0]), self.acknowledge, delay=0.5)
+            self._owe(partial(send, get_runtime(self.app), error.args[0]), self.acknowledge, delay=0.5)
         elif isinstance(error, Reject) and error.requeue:
             self._owe(lambda: None, partial(self.reject, requeue=True), delay=_REJECT_DELAY)
+        elif isinstance(error, Abandon):
+            self._owe(partial(self._abandon, *error.args), self.acknowledge)
         elif isinstance(error, Crashed):
             self._crashed(error.args[0])
         elif not (
@@ -137,54 +125,58 @@ class RetryRequest(Request):  # type: ignore[misc]
         logger.warning("%s[%s]: crashed: %s: %s", self.name, self.id, crash.type, crash.message)
         envelope = self.arrival.envelope
         header = envelope.header()
-        verdict = Verdict(crash=shortened(crash))
-        if header.verdict:
-            verdict = header.verdict.model_copy(update={"crashes": header.verdict.crashes + 1})
-        if verdict.crashes >= _MOST_VERDICT_CRASHES:
-            self._owe(partial(self._abandon, verdict, crash), self.acknowledge)
+        work = (
+            header.work.but(crashes=header.work.crashes + 1)
+            if header.work
+            else CrashToJudge(crash=shortened(crash))
+        )
+        if work.crashes >= _MOST_WORK_CRASHES:
+            first = work.crash if isinstance(work, CrashToJudge) else crash
+            self._owe(partial(self._abandon, first, envelope.attempt), self.acknowledge)
         else:
-            header = header.but(verdict=verdict, started=header.started or self.time_start or time.time())
+            header = header.but(work=work, started=header.started or self.time_start or time.time())
             self._owe(
-                partial(send, get_kit(self.app), Outgoing(envelope.with_headers(header), 0)), self.acknowledge
+                partial(send, get_runtime(self.app), Outgoing(envelope.with_headers(header), 0)),
+                self.acknowledge,
             )
 
-    def _abandon(self, verdict: Verdict, crash: ErrorText) -> None:
-        """Write the row from here, because the task's own handlers keep killing the children."""
-        kit, envelope = get_kit(self.app), self.arrival.envelope
-        attempts = 1 + (retries if isinstance(retries := envelope.headers.get("retries"), int) else 0)
-        ending = Ending(
-            status=Status.FAILED, reason=Reason.CRASHED, error=verdict.crash or crash, attempts=attempts
-        )
-        if kit.failures:
-            rows.record(kit, envelope, verdict.ending or ending)
-        logger.error("%s[%s]: giving up (crashed), without its handlers", self.name, self.id)
+    def _abandon(self, crash: ErrorText, attempts: int) -> None:
+        """End the job from here, with none of the task's own code, because giving up kills its process too."""
+        runtime, envelope = get_runtime(self.app), self.arrival.envelope
+        work = envelope.header().work
+        ending = Ending(status=Status.FAILED, reason=Reason.CRASHED, error=crash, attempts=attempts)
+        if runtime.failures:
+            rows.record(runtime, envelope, (work and work.ending) or ending)
+        # `_context` is the request as backends want it, with its chord.
+        options = {"request": self._context, "store_result": self.store_errors, "call_errbacks": False}
         try:
-            # `_context` is the request as backends want it, with its chord.
-            error, options = (
-                rebuild(crash.type, crash.message),
-                {"request": self._context, "call_errbacks": False},
-            )
-            self.task.backend.mark_as_failure(self.id, error, store_result=self.store_errors, **options)
+            self.task.backend.mark_as_failure(self.id, rebuild(crash.type, crash.message), **options)
         except Exception as problem:
+            if outages.is_backend_outage(problem, self.task):
+                raise
             warn_rarely("Cannot store the state of a crashed job", problem)
+        logger.error("%s[%s]: giving up (crashed), without its handlers", self.name, self.id)
+        self._forget_start()
 
     def _owe(self, write: Callable[[], object], then: Callable[[], object], delay: float = 0) -> None:
-        errand = Errand(write, then, self.message)
+        pending = PendingWrite(write, then, self.message)
         if delay:
-            self.courier.keep(errand, delay)
+            self.writes.keep(pending, delay)
         else:
-            self.courier.run(errand)
+            self.writes.run(pending)
         state.task_ready(self)
 
     def _forget_start(self) -> None:
         if self.arrival.redelivered:
-            forget_starts(get_kit(self.app), self.arrival)
+            forget_starts(get_runtime(self.app), self.arrival)
 
     def _reopen_row(self) -> None:
-        kit, header = get_kit(self.app), self.arrival.envelope.header()
+        runtime, header = get_runtime(self.app), self.arrival.envelope.header()
         if header.generation:
-            self.courier.keep(Errand(partial(revocations.remember, kit, self.id)))
-            self.courier.keep(Errand(partial(rows.reopen, kit, header)))
+            self.writes.keep(
+                PendingWrite(partial(revocations.remember, runtime, self.id, state.REVOKE_EXPIRES))
+            )
+            self.writes.keep(PendingWrite(partial(rows.reopen, runtime, header)))
 
 
 def _text_of(error: BaseException) -> ErrorText:

@@ -1,20 +1,33 @@
-"""Carrying a revoke to the parking stores. Celery sends no signal for a job that no worker holds."""
+"""The patch "revoke": carries a revoke to the parking stores. Celery sends no signal for a job that no worker holds."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
 from celery.utils.functional import maybe_list
 from celery.worker.control import Panel
+from celery.worker.state import REVOKE_EXPIRES
 
 from celery_retrykit.jobs import revocations
-from celery_retrykit.jobs.kit import Kit
-from celery_retrykit.worker.courier import Errand
+from celery_retrykit.runtime import Runtime
+from celery_retrykit.worker.host import Worker
+from celery_retrykit.worker.pending_writes import PendingWrite
+from celery_retrykit.worker.probing import Moved
+
+_COMMANDS = ("revoke", "terminate")
 
 
-def install() -> None:
+def probe() -> None:
+    for name in _COMMANDS:
+        if "task_id" not in inspect.signature(Panel.data[name]).parameters:
+            raise Moved(f"the command {name} takes no task_id")
+
+
+def install(worker: Worker) -> None:
     """Wrap the remote-control commands, which are shared by every worker in the process."""
-    for name in ("revoke", "terminate"):
+    worker.consumer.retrykit_writes = worker.writes
+    for name in _COMMANDS:
         if not getattr(Panel.data[name], "reaches_parking", False):
             Panel.data[name] = _reaching_parking(Panel.data[name])
 
@@ -22,16 +35,18 @@ def install() -> None:
 def _reaching_parking(command: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(command)
     def revoke(state: Any, **arguments: Any) -> Any:
-        if courier := getattr(state.consumer, "retrykit_courier", None):
+        if writes := getattr(state.consumer, "retrykit_writes", None):
             task_ids = [str(task_id) for task_id in maybe_list(arguments.get("task_id")) or ()]
-            courier.keep(Errand(partial(_revoke, courier.kit, task_ids)))
+            writes.keep(PendingWrite(partial(_revoke, writes.runtime, task_ids)))
         return command(state, **arguments)
 
     revoke.reaches_parking = True  # type: ignore[attr-defined]
     return revoke
 
 
-def _revoke(kit: Kit, task_ids: list[str]) -> None:
+def _revoke(runtime: Runtime, task_ids: list[str]) -> None:
     for task_id in task_ids:
-        revocations.remember(kit, task_id)  # first, so that a job which is parked meanwhile sees it
-        revocations.cancel_parked(kit, task_id)
+        revocations.remember(
+            runtime, task_id, REVOKE_EXPIRES
+        )  # first, so that a job which is parked meanwhile sees it
+        revocations.cancel_parked(runtime, task_id)

@@ -1,11 +1,12 @@
-"""The child's side of a message: a Run around Celery's tracer.
+"""The child's side of a message: it translates between Celery's tracer and a Run.
 
 Celery acknowledges a message whatever goes wrong while it reports the result, and no task hook runs after
-that. So RetryTask wraps `Task.__trace__`, and tells the main process when the job is not safe yet.
+that. So retrykit wraps `Task.__trace__`, and tells the main process when the job is not safe yet.
 """
 
 import os
-import time
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
@@ -23,13 +24,15 @@ from celery.exceptions import (
 )
 
 from celery_retrykit.capture import capture, message_of, type_of
-from celery_retrykit.jobs.kit import get_kit
+from celery_retrykit.execution.job import Job, Mode
+from celery_retrykit.execution.outcomes import CeleryFailed, GaveUp
+from celery_retrykit.execution.run import Run
 from celery_retrykit.jobs.sending import Outgoing, send
 from celery_retrykit.log import error_line, warn_rarely
-from celery_retrykit.task.admission import admit
-from celery_retrykit.task.run import Run
+from celery_retrykit.messages.work import ResultToReport
+from celery_retrykit.runtime import Runtime, get_runtime
 from celery_retrykit.worker import outages, redelivery
-from celery_retrykit.worker.redelivery import Arrival
+from celery_retrykit.worker.redelivery import Abandon, Arrival
 
 #: The key in a request's properties under which the main process passes the Arrival.
 ARRIVAL = "retrykit_arrival"
@@ -43,7 +46,7 @@ class Crashed(Exception):
     """To the main process: count this run as a crash. Its argument is an ErrorText."""
 
 
-class GuardedTracer:
+class Tracer:
     def __init__(self, task: Task, trace: Any) -> None:
         self.task, self.trace = task, trace
         self.has_on_retry = bool(task_has_custom(task, "on_retry"))
@@ -55,6 +58,8 @@ class GuardedTracer:
             return self.trace(task_id, args, kwargs, request)
         try:
             return self._handle(arrival, (task_id, args, kwargs, {**request, "properties": properties}))
+        except Abandon as abandon:
+            return _answer(abandon)
         except BaseException as error:
             if not isinstance(error, Exception) and not _is_ours_to_count(error, arrival):
                 raise
@@ -65,64 +70,70 @@ class GuardedTracer:
             return _answer(Crashed(text))
 
     def _handle(self, arrival: Arrival, call: tuple[Any, ...]) -> Any:
-        kit = get_kit(self.task.app)
-        with Run(kit, self.task, arrival.envelope) as run:
-            outgoing: Outgoing | None
-            listened_to = self.has_on_retry or self.stores_results or signals.task_retry.receivers
-            run.traceback_is_read = bool(listened_to or arrival.reads_tracebacks)
-            if (due := run.header.not_before) and due > time.time():
-                answer = _answer(Ignore())
-                outgoing = Outgoing(run.envelope.with_headers(run.header.but(not_before=None)), due)
-            elif arrival.redelivered and not redelivery.begin(run, arrival):
-                return _answer(Ignore())
-            else:
-                answer, outgoing = self._trace(run, call)
+        runtime = get_runtime(self.task.app)
+        is_heard = self.has_on_retry or self.stores_results or signals.task_retry.receivers
+        mode = Mode(
+            guards=runtime.guards,
+            send=partial(_send, runtime),
+            in_worker=True,
+            reads_tracebacks=bool(is_heard or arrival.reads_tracebacks),
+        )
+        job: Job | None = Job.of(runtime, self.task, arrival.envelope, mode)
+        if job and arrival.redelivered:
+            job = redelivery.begin(job, arrival)
+        if job is None:
+            return _answer(Ignore())
+        run, answer = Run(job), None
+
+        def call_task(run: Run) -> CeleryFailed | None:
+            nonlocal answer
+            answer, failure = self._trace(run, call)
+            return failure
+
         try:
-            if outgoing:
-                send(kit, outgoing)
-        except Exception as error:
-            warn_rarely("Cannot send a job on; the worker keeps it until it can", error)
-            answer = _answer(Unsent(outgoing))
+            run.perform(call_task)
+        except Unsent as unsent:
+            answer = _answer(unsent)
+        answer = answer or _answer(Ignore())
         if arrival.redelivered:
             is_safe = not (answer.info and isinstance(answer.info.retval, Unsent | Reject))
-            redelivery.end(kit, arrival, is_done=is_safe and run.entered and not run.conclusion.is_repeating)
+            redelivery.end(runtime, arrival, is_done=is_safe and run.executor.has_begun)
         return answer
 
-    def _trace(self, run: Run, call: tuple[Any, ...]) -> tuple[Any, Outgoing | None]:
-        verdict, request = run.conclusion.verdict, call[3]
-        if verdict and not (verdict.crash or verdict.report):  # only the row is left to write
-            return _answer(Ignore()), run.finish()
-        if verdict and verdict.report and verdict.report.next_steps_sent:
+    def _trace(self, run: Run, call: tuple[Any, ...]) -> tuple[Any, CeleryFailed | None]:
+        """Celery's answer for the main process, and any error that is not the run's own."""
+        work, request = run.job.header.work, call[3]
+        if isinstance(work, ResultToReport) and work.report.next_steps_sent:
             request.update(chain=None, callbacks=None)
-        if not admit(run, run.kit.guards):
-            return _answer(Ignore()), run.outgoing
         try:
             answer = self.trace(*call)
         except Reject as signal:
-            return _answer(signal), run.finish()
-        except Exception as error:
-            return _answer(Ignore()), run.finish(
-                error, outages.classify(error, self.task, request, reported=False)
-            )
-        state = answer.info and answer.info.state
-        if state == states.FAILURE and (problem := _failure_outside(run, answer)):
-            return answer, run.finish(problem, outages.classify(problem, self.task, request, reported=True))
+            return _answer(signal), None
+        except Exception as raised:
+            return None, CeleryFailed(raised, outages.classify(raised, self.task, request, reported=False))
+        if answer.info is None:
+            return answer, None
+        state, error = answer.info.state, answer.info.retval
         if state == states.RETRY:
             answer.retval.tb = None  # 50 KB to pickle; hooks and signals have seen it, and its text stays
-            if (
-                not run.entered and answer.info.retval.sig is None
-            ):  # raised in before_start, with nothing sent
-                return answer, run.finish(answer.info.retval)
-        return answer, run.finish()
+            # One that `before_start` raises by itself has sent no message.
+            return answer, CeleryFailed(error) if not run.executor.has_begun and error.sig is None else None
+        if state != states.FAILURE:
+            return answer, None
+        # The main process would take these for its own: it would exit, or call the errbacks again.
+        if isinstance(error, MemoryError | WorkerLostError | TimeLimitExceeded | Terminated):
+            answer.retval.exception = RuntimeError(error_line(error))
+        if isinstance(run.outcome, GaveUp) and error is run.outcome.error:
+            return answer, None
+        return answer, CeleryFailed(error, outages.classify(error, self.task, request, reported=True))
 
 
-def _failure_outside(run: Run, answer: Any) -> BaseException | None:
-    """The error with which Celery failed the job, unless it is the one that the run raised."""
-    error: BaseException = answer.info.retval
-    # The main process would take these for its own: it would exit, or call the errbacks again.
-    if isinstance(error, MemoryError | WorkerLostError | TimeLimitExceeded | Terminated):
-        answer.retval.exception = RuntimeError(error_line(error))
-    return None if error is run.conclusion.error else error
+def _send(runtime: Runtime, outgoing: Outgoing) -> None:
+    try:
+        send(runtime, outgoing)
+    except Exception as error:
+        warn_rarely("Cannot send a job on; the worker keeps it until it can", error)
+        raise Unsent(replace(outgoing, when_kept=None)) from None
 
 
 def _answer(error: Exception) -> Any:

@@ -1,4 +1,4 @@
-"""Requeue and discard, for one row, a selection or a whole filter: a confirmation, then the deed."""
+"""Requeue and discard, for one row, a selection or a whole filter: a confirmation, then the action."""
 
 import time
 from collections import Counter, defaultdict
@@ -11,10 +11,10 @@ from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.db.models import Count
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
-from celery_retrykit.jobs.batches import check_rate
-from celery_retrykit.jobs.dry_run import NO_SUCH_TASK, obstacle
-from celery_retrykit.jobs.kit import get_kit
-from celery_retrykit.jobs.requeue import ONE_BY_ONE, RequeueError, Requeuer
+from celery_retrykit.operations.batches import check_rate
+from celery_retrykit.operations.dry_run import NO_SUCH_TASK, obstacle
+from celery_retrykit.operations.requeue import ONE_BY_ONE, RequeueError, Requeuer
+from celery_retrykit.runtime import get_runtime
 from celery_retrykit.stores.failures import Status
 from django_retrykit.admin import pages
 from django_retrykit.models import AT_ONCE, FailedJobQuerySet
@@ -98,18 +98,18 @@ class _Action:
 
     def _dry_run(self, groups: list[dict[str, Any]]) -> int:
         """Note in each group what stands in its way, and return how many jobs' arguments were checked."""
-        kit = pages.kit_with_tasks()
+        runtime = pages.runtime_with_tasks()
         found: defaultdict[tuple[str, str], Counter[str | None]] = defaultdict(Counter)
         for job in self.jobs.defer(None).filter(status__in=self.allowed).order_by("-failed_at")[:_CHECKED]:
             message = (
-                bytes(job.message) if len(job.message) < PART else kit.need_failures().message(job.job_id)
+                bytes(job.message) if len(job.message) < PART else runtime.need_failures().message(job.job_id)
             )
-            found[job.task_name, job.queue][obstacle(kit, row_of(job), message)] += 1
+            found[job.task_name, job.queue][obstacle(runtime, row_of(job), message)] += 1
         for group in groups:
             counts = found[group["task_name"], group["queue"]]
             group["checked"] = counts.total()
             group["obstacles"] = [(text, count) for text, count in counts.items() if text]
-            if group["task_name"] not in kit.app.tasks:
+            if group["task_name"] not in runtime.app.tasks:
                 group["obstacles"] = [(NO_SUCH_TASK, group["count"])]
         return sum(counts.total() for counts in found.values())
 
@@ -133,7 +133,7 @@ class _Action:
         return self.jobs
 
     def _act(self) -> None:
-        requeuer = Requeuer(get_kit(), pages.person(self.request))
+        requeuer = Requeuer(get_runtime(), pages.person(self.request))
         act = requeuer.requeue if self.verb == "requeue" else requeuer.discard
         total, changed = self.jobs.count(), 0
         for job in self._as_confirmed().with_status(self.allowed):

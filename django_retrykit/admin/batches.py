@@ -5,9 +5,9 @@ from django.contrib.admin import AdminSite
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 
 from celery_retrykit.jobs import dispatcher
-from celery_retrykit.jobs.batches import RequeueBatch
-from celery_retrykit.jobs.kit import get_kit
+from celery_retrykit.operations.batches import RequeueBatch
 from celery_retrykit.policy.durations import in_words
+from celery_retrykit.runtime import get_runtime
 from celery_retrykit.stores.batches import MOVING
 from django_retrykit.admin import pages
 
@@ -17,15 +17,15 @@ _DONE = {"pause": "Paused", "resume": "Resumed", "cancel": "Cancelled"}
 
 def list_view(site: AdminSite, request: HttpRequest) -> HttpResponse:
     pages.require(request)
-    return pages.page(site, request, "batches", "Batches", batches=get_kit().batches.latest(_SHOWN))
+    return pages.page(site, request, "batches", "Batches", batches=get_runtime().batches.latest(_SHOWN))
 
 
 def view(site: AdminSite, request: HttpRequest, batch_id: str) -> HttpResponse:
     pages.require(request)
-    kit = get_kit()
-    if (batch := kit.batches.get(batch_id)) is None:
+    runtime = get_runtime()
+    if (batch := runtime.batches.get(batch_id)) is None:
         raise Http404("No such requeue.")
-    handle = RequeueBatch(kit, batch_id)
+    handle = RequeueBatch(runtime, batch_id)
     if request.method == "POST":
         pages.require(request, "requeue")
         action = request.POST.get("action", "")
@@ -37,7 +37,7 @@ def view(site: AdminSite, request: HttpRequest, batch_id: str) -> HttpResponse:
         return HttpResponseRedirect(request.path)
     troubles: list[str] = []
     with pages.reaching("the dispatcher's heartbeat", troubles):
-        if batch.status in MOVING and not dispatcher.is_alive(kit):
+        if batch.status in MOVING and not dispatcher.is_alive(runtime):
             troubles.append("No dispatcher is alive, so this requeue is not moving. Start a worker.")
     receipt = handle.receipt()
     return pages.page(

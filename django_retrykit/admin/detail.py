@@ -9,12 +9,12 @@ from django.contrib.admin import AdminSite
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseNotAllowed
 
 from celery_retrykit.jobs import rows
-from celery_retrykit.jobs.arguments import Arguments
-from celery_retrykit.jobs.envelope import Envelope, UnreadableMessage
-from celery_retrykit.jobs.kit import get_kit
 from celery_retrykit.log import logger
+from celery_retrykit.messages.envelope import UnreadableMessage
+from celery_retrykit.operations.arguments import Arguments
 from celery_retrykit.policy.durations import in_words
 from celery_retrykit.redaction import Redactor
+from celery_retrykit.runtime import get_runtime
 from celery_retrykit.text import clean, one_line
 from django_retrykit.admin import pages
 from django_retrykit.models import FailedJob
@@ -44,8 +44,8 @@ def job_or_404(object_id: str) -> FailedJob:
 
 
 def arguments_of(job: FailedJob) -> Arguments:
-    kit = pages.kit_with_tasks()
-    return Arguments(kit, row_of(job), Envelope.from_bytes(kit.need_failures().message(job.job_id)))
+    runtime = pages.runtime_with_tasks()
+    return Arguments(runtime, row_of(job), runtime.codec.load(runtime.need_failures().message(job.job_id)))
 
 
 def view(site: AdminSite, request: HttpRequest, object_id: str) -> HttpResponse:
@@ -64,7 +64,7 @@ def reveal_view(site: AdminSite, request: HttpRequest, object_id: str) -> HttpRe
     pages.log(request, [job], "Revealed its secrets.")
     logger.warning("%s: secrets revealed to %s", job, by)
     rows.change(
-        get_kit().need_failures(),
+        get_runtime().need_failures(),
         job.job_id,
         lambda row: rows.with_events(row, rows.event("revealed", by=by)),
     )
@@ -73,7 +73,7 @@ def reveal_view(site: AdminSite, request: HttpRequest, object_id: str) -> HttpRe
 
 def render(site: AdminSite, request: HttpRequest, job: FailedJob, reveal: bool = False) -> HttpResponse:
     context: dict[str, Any] = {"job": job, "revealed": reveal}
-    redactor = Redactor()
+    redactor = get_runtime().settings.redactor()
     try:
         arguments = arguments_of(job)
     except UnreadableMessage as error:

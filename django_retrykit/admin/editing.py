@@ -4,8 +4,8 @@ from django.contrib import messages
 from django.contrib.admin import AdminSite
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
-from celery_retrykit.jobs.envelope import UnreadableMessage
-from celery_retrykit.jobs.requeue import RequeueError, Requeuer
+from celery_retrykit.messages.envelope import UnreadableMessage
+from celery_retrykit.operations.requeue import RequeueError, Requeuer
 from celery_retrykit.stores.failures import Status
 from celery_retrykit.text import one_line
 from django_retrykit.admin import actions, argument_text, detail, pages
@@ -31,7 +31,7 @@ def view(site: AdminSite, request: HttpRequest, object_id: str) -> HttpResponse:
     error = None
     if request.method == "POST":
         text = request.POST.get("arguments", "")
-        requeuer = Requeuer(arguments.kit, pages.person(request))
+        requeuer = Requeuer(arguments.runtime, pages.person(request))
         try:
             args, kwargs = arguments.split(argument_text.read(text, arguments.named, arguments.masked))
             changed = requeuer.requeue(job.job_id, job.generation, args, kwargs, _EDITABLE)

@@ -9,10 +9,10 @@ from django.urls import path
 from django.utils import timezone
 
 from celery_retrykit.jobs import dispatcher
-from celery_retrykit.jobs.breakers import breakers
-from celery_retrykit.jobs.census import take_census
-from celery_retrykit.jobs.kit import get_kit
+from celery_retrykit.operations.backlog import measure_backlog
+from celery_retrykit.operations.breakers import breakers
 from celery_retrykit.policy.durations import in_words
+from celery_retrykit.runtime import get_runtime
 from celery_retrykit.stores.batches import MOVING, BatchStatus
 from django_retrykit.admin import charts, incidents, pages
 from django_retrykit.models import FailedJob, Overview
@@ -28,19 +28,21 @@ _LATE = 30.0
 
 def view(site: admin.AdminSite, request: HttpRequest) -> HttpResponse:
     pages.require(request)
-    kit, causes = get_kit(), incidents.causes()
+    runtime, causes = get_runtime(), incidents.causes()
     troubles: list[str] = []
     context: dict[str, Any] = {}
     with pages.reaching("the waiting jobs", troubles):
-        census = context["census"] = take_census(kit)
+        backlog = context["backlog"] = measure_backlog(runtime)
         context["open_breakers"] = sum(status.state != "closed" for status in breakers())
-        if not dispatcher.is_alive(kit):
+        if not dispatcher.is_alive(runtime):
             troubles.append(
                 "No dispatcher is alive, so waiting jobs and requeues are not being sent. Start a worker."
             )
-        elif census.lateness > _LATE:
-            troubles.append(f"Waiting jobs are up to {in_words(census.lateness)} overdue.")
-    unfinished = [batch for batch in kit.batches.latest(20) if batch.status in (*MOVING, BatchStatus.PAUSED)]
+        elif backlog.lateness > _LATE:
+            troubles.append(f"Waiting jobs are up to {in_words(backlog.lateness)} overdue.")
+    unfinished = [
+        batch for batch in runtime.batches.latest(20) if batch.status in (*MOVING, BatchStatus.PAUSED)
+    ]
     return pages.page(
         site,
         request,

@@ -12,8 +12,8 @@ from django.http import HttpRequest
 from django.template.response import TemplateResponse
 from django.urls import reverse
 
-from celery_retrykit.jobs.kit import Kit, get_kit
 from celery_retrykit.log import error_line
+from celery_retrykit.runtime import Runtime, get_runtime
 from django_retrykit.checks import import_tasks
 from django_retrykit.models import FailedJob
 
@@ -70,11 +70,11 @@ def reaching(what: str, troubles: list[str]) -> Iterator[None]:
         troubles.append(f"Cannot reach {what}: {error_line(error)}")
 
 
-def kit_with_tasks() -> Kit:
+def runtime_with_tasks() -> Runtime:
     """A web server may not have imported the tasks, and would take them for gone."""
-    kit = get_kit()
-    _import_once(kit.app)
-    return kit
+    runtime = get_runtime()
+    _import_once(runtime.app)
+    return runtime
 
 
 _import_once = cache(import_tasks)

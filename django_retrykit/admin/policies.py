@@ -5,10 +5,10 @@ from collections import defaultdict
 from django.contrib.admin import AdminSite
 from django.http import HttpRequest, HttpResponse
 
+from celery_retrykit.checks import problems, task_policies
 from celery_retrykit.policy.backoff import Computed
 from celery_retrykit.policy.describe import describe
 from celery_retrykit.policy.durations import in_words
-from celery_retrykit.task.startup import problems, task_policies
 from django_retrykit.admin import charts, pages
 
 _MOST_DRAWN = 60
@@ -16,7 +16,7 @@ _MOST_DRAWN = 60
 
 def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
     pages.require(request)
-    app = pages.kit_with_tasks().app
+    app = pages.runtime_with_tasks().app
     troubles = [str(problem) for problem in problems(app)]
     groups: defaultdict[tuple[str, str, tuple[float, ...]], list[str]] = defaultdict(list)
     for task, name, policy in [] if troubles else task_policies(app):

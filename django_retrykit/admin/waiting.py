@@ -6,11 +6,11 @@ from django.contrib import messages
 from django.contrib.admin import AdminSite
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
-from celery_retrykit.jobs import breakers, waiting
-from celery_retrykit.jobs.census import take_census
-from celery_retrykit.jobs.kit import get_kit
 from celery_retrykit.log import error_line
+from celery_retrykit.operations import breakers, waiting
+from celery_retrykit.operations.backlog import measure_backlog
 from celery_retrykit.policy.errors import PolicyError
+from celery_retrykit.runtime import get_runtime
 from celery_retrykit.text import one_line
 from django_retrykit.admin import pages
 
@@ -29,9 +29,9 @@ def jobs_view(site: AdminSite, request: HttpRequest) -> HttpResponse:
     words, page = request.GET.get("q", "").strip(), request.GET.get("page", "")
     number = min(max(int(page), 1), _MOST_PAGES) if page.isdecimal() and len(page) < 9 else 1
     troubles: list[str] = []
-    jobs, census = [], None
+    jobs, backlog = [], None
     with pages.reaching("the waiting jobs", troubles):
-        census = take_census(get_kit())
+        backlog = measure_backlog(get_runtime())
         soonest = islice(waiting.waiting_jobs(), _SEARCHED)
         found = (
             job for job in soonest if words.lower() in f"{job.task_name} {job.task_id} {job.why}".lower()
@@ -43,10 +43,10 @@ def jobs_view(site: AdminSite, request: HttpRequest) -> HttpResponse:
         "waiting",
         "Waiting",
         troubles=troubles,
-        census=census,
+        backlog=backlog,
         jobs=jobs[:_PER_PAGE],
         words=words,
-        searched=_SEARCHED if words and census and census.waiting + census.held > _SEARCHED else None,
+        searched=_SEARCHED if words and backlog and backlog.waiting + backlog.held > _SEARCHED else None,
         previous=number - 1,
         following=number + 1 if len(jobs) > _PER_PAGE and number < _MOST_PAGES else None,
     )
@@ -55,9 +55,13 @@ def jobs_view(site: AdminSite, request: HttpRequest) -> HttpResponse:
 def _act_on_job(request: HttpRequest) -> None:
     cancelling = request.POST.get("action") == "cancel"
     pages.require(request, "discard" if cancelling else "requeue")
-    kit, key = get_kit(), one_line(request.POST.get("key", ""), 100)
+    runtime, key = get_runtime(), one_line(request.POST.get("key", ""), 100)
     try:
-        changed = waiting.cancel(kit, key, pages.person(request)) if cancelling else waiting.run_now(kit, key)
+        changed = (
+            waiting.cancel(runtime, key, pages.person(request))
+            if cancelling
+            else waiting.run_now(runtime, key)
+        )
     except Exception as error:
         messages.error(request, f"Cannot reach the waiting jobs: {error_line(error)}")
         return
@@ -77,7 +81,7 @@ def breakers_view(site: AdminSite, request: HttpRequest) -> HttpResponse:
     troubles: list[str] = []
     found, names = [], []
     with pages.reaching("the breakers", troubles):
-        names = sorted(breakers.policies_by_breaker(pages.kit_with_tasks()))
+        names = sorted(breakers.policies_by_breaker(pages.runtime_with_tasks()))
         found = breakers.breakers()
     shown = [(status, round(100 * status.failure_rate)) for status in found[:_MOST_BREAKERS]]
     more = len(found) - len(shown)
@@ -88,15 +92,15 @@ def breakers_view(site: AdminSite, request: HttpRequest) -> HttpResponse:
 
 def _force(request: HttpRequest) -> None:
     pages.require(request, "force")
-    kit, by, form = pages.kit_with_tasks(), pages.person(request), request.POST
+    runtime, by, form = pages.runtime_with_tasks(), pages.person(request), request.POST
     state = "open" if form.get("state") == "open" else "closed"
     try:
         if listed := next((status for status in breakers.breakers() if status.id == form.get("id")), None):
             name, key = listed.name, listed.key
-            breakers.force(kit, listed.id, name, key, state, by)
+            breakers.force(runtime, listed.id, name, key, state, by)
         else:
             name, key = form.get("name", ""), form.get("key", "").strip() or None
-            breakers.check_breaker_name(kit, name)
+            breakers.check_breaker_name(runtime, name)
             breakers.force_breaker(name, state, key, by=by)
     except Exception as error:
         messages.error(request, str(error) if isinstance(error, PolicyError) else error_line(error))

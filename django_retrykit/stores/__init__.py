@@ -13,7 +13,7 @@ from django_retrykit import alerts
 from django_retrykit.models import FailedJob
 from django_retrykit.stores.batches import DatabaseBatches
 from django_retrykit.stores.failures import DatabaseFailures
-from django_retrykit.stores.parking import DatabaseMarks, DatabaseParking
+from django_retrykit.stores.parking import DatabaseCounters, DatabaseParking
 from django_retrykit.stores.statistics import Statistics
 
 
@@ -35,7 +35,7 @@ class DjangoDatabase:
         self.failures = DatabaseFailures(alias, self.statistics)
         self.batches = DatabaseBatches(alias)
         self.parking = DatabaseParking(alias)
-        self.marks = DatabaseMarks(alias)
+        self.counters = DatabaseCounters(alias)
 
     def duties(self) -> dict[str, Callable[[], float]]:
         return {

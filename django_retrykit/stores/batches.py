@@ -1,7 +1,7 @@
 """The batch store as tables."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
@@ -10,23 +10,13 @@ from django.db import connections, transaction
 from django.db.models import Case, Count, F, QuerySet, When
 from pydantic import TypeAdapter
 
-from celery_retrykit.stores.batches import MOVING, Batch, BatchStatus, Heard, Member, Share
+from celery_retrykit.stores.batches import MOVING, Batch, BatchStatus, FirstAttempts, Member, Share
 from celery_retrykit.stores.failures import Status
-from django_retrykit.models import BatchMember, FailedJob, FailedJobQuerySet, StoredBatch
+from django_retrykit.models import BatchMember, FailedJob, FailedJobQuerySet, Selection, StoredBatch
 
 _BATCH = TypeAdapter(Batch)
 _OVER = (BatchStatus.DONE, BatchStatus.CANCELLED)
 _PAGE = 500
-
-
-@dataclasses.dataclass
-class Selection:
-    """The failed rows of a queryset, as a batch's members. The database copies them by itself."""
-
-    jobs: FailedJobQuerySet
-
-    def __iter__(self) -> Iterator[tuple[str, int]]:
-        return ((job.job_id, job.generation) for job in self.jobs.with_status())
 
 
 class DatabaseBatches:
@@ -80,7 +70,7 @@ class DatabaseBatches:
     def save(self, batch: Batch) -> bool:
         return bool(self._batches.filter(pk=batch.id, revision=batch.revision).update(**_columns(batch)))
 
-    def hear(self, batch_id: str, outcome: str, error: str) -> None:
+    def count_first_attempt(self, batch_id: str, outcome: str, error: str) -> None:
         # Escaped, it fits a table of any character set.
         latest = {"last_error": error.encode("ascii", "backslashreplace").decode()} if error else {}
         self._batches.filter(pk=batch_id).update(**{outcome: F(outcome) + 1}, **latest)
@@ -120,6 +110,6 @@ def _columns(batch: Batch) -> dict[str, Any]:
 
 
 def _batch_of(stored: StoredBatch) -> Batch:
-    heard = Heard(stored.ok, stored.failed, stored.throttled)
+    heard = FirstAttempts(stored.ok, stored.failed, stored.throttled)
     batch = _BATCH.validate_python(stored.data)
     return dataclasses.replace(batch, revision=stored.revision, heard=heard, last_error=stored.last_error)

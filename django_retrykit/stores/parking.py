@@ -1,4 +1,4 @@
-"""Parked jobs and marks as tables. A lease is a conditional UPDATE, which every database makes atomic."""
+"""Parked jobs and counters as tables. A lease is a conditional UPDATE, which every database makes atomic."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -80,24 +80,24 @@ class DatabaseParking:
         ]
 
 
-class DatabaseMarks:
+class DatabaseCounters:
     def __init__(self, alias: str) -> None:
         self.alias = alias
 
     @property
-    def _marks(self) -> QuerySet[Mark]:
+    def _counters(self) -> QuerySet[Mark]:
         return Mark.objects.using(self.alias)
 
     def bump(self, key: str, ttl: float) -> int:
         now = time.time()
-        self._marks.filter(expires__lte=now).delete()
-        self._marks.bulk_create([Mark(key=key, count=0, expires=now + ttl)], ignore_conflicts=True)
-        mark = self._marks.filter(key=key)
+        self._counters.filter(expires__lte=now).delete()
+        self._counters.bulk_create([Mark(key=key, count=0, expires=now + ttl)], ignore_conflicts=True)
+        mark = self._counters.filter(key=key)
         mark.update(count=F("count") + 1, expires=now + ttl)
         return int(mark.values_list("count", flat=True).first() or 1)
 
     def present(self, keys: Sequence[str]) -> set[str]:
-        return set(self._marks.filter(key__in=keys, expires__gt=time.time()).values_list("key", flat=True))
+        return set(self._counters.filter(key__in=keys, expires__gt=time.time()).values_list("key", flat=True))
 
     def clear(self, key: str) -> None:
-        self._marks.filter(key=key).delete()
+        self._counters.filter(key=key).delete()

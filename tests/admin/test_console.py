@@ -15,10 +15,11 @@ from django.db import connection
 from django.test import override_settings
 from django.test.utils import CaptureQueriesContext
 
-from celery_retrykit import breakers, force_breaker, waiting_jobs
-from celery_retrykit.jobs import batches, dispatcher, retention
-from celery_retrykit.jobs.envelope import Envelope
+from celery_retrykit import background, breakers, force_breaker, waiting_jobs
+from celery_retrykit.jobs import retention
+from celery_retrykit.operations import batches
 from celery_retrykit.redaction import MASK
+from celery_retrykit.runtime import get_runtime
 from django_retrykit import alerts
 from django_retrykit.models import FailedJob
 from tests import tasks
@@ -140,10 +141,10 @@ def test_the_overview_counts_warns_and_outlives_redis(make_site, staff, key):
             )
         fail(key, "fail:bad currency")
         park(site, "parked", 3600)
-        site.kit.database.count_retry()
-        site.kit.database.statistics.flush()
+        site.runtime.database.count_retry()
+        site.runtime.database.statistics.flush()
         context = client.get(f"{JOBS}overview/").context
-        assert (context["failed"], context["census"].waiting, [c.count for c in context["causes"]]) == (
+        assert (context["failed"], context["backlog"].waiting, [c.count for c in context["causes"]]) == (
             4,
             1,
             [3, 1],
@@ -154,7 +155,7 @@ def test_the_overview_counts_warns_and_outlives_redis(make_site, staff, key):
         ]
         assert sum(bar.value for bar in context["causes"][0].trend) == 3
         assert "No dispatcher is alive" in context["troubles"][0]
-        dispatcher.duties(site.kit)[1]["requeues"]()
+        background.duties(site.runtime)[1]["requeues"]()
         assert client.get(f"{JOBS}overview/").context["troubles"] == []
     with make_site(f"redis://127.0.0.1:{free_port()}"):
         client = staff("view")
@@ -194,7 +195,7 @@ def test_large_selections_are_paced_unless_the_rate_is_cleared(local, staff, key
     assert "is not a rate" in act(client, "requeue", jobs, post="yes", rate="1,5")
     assert "Requeue of 2 jobs" in act(client, "requeue", jobs, post="yes")
     assert "2 jobs requeued" in act(client, "requeue", jobs, post="yes", rate=" ")
-    batches.run_batches(local.kit)  # finds its rows taken
+    batches.run_batches(local.runtime)  # finds its rows taken
     assert list(FailedJob.objects.values_list("generation", flat=True)) == [1, 1]
 
 
@@ -204,7 +205,7 @@ def test_a_very_large_requeue_is_a_batch_even_with_no_rate(local, key, monkeypat
         fail(key)
     requeued = FailedJob.objects.all().requeue()
     assert (requeued, requeued.batch.receipt().not_sent) == (3, 3)
-    batches.run_batches(local.kit)
+    batches.run_batches(local.runtime)
     assert requeued.batch.receipt().waiting == 3
     assert FailedJob.objects.none().requeue(rate=5) == 0
 
@@ -230,7 +231,7 @@ def edit(staff, key, change):
     job.refresh_from_db()
     if job.status == "failed":
         return response.context["error"]
-    return Envelope.from_bytes(bytes(job.message)).payload()[1]
+    return get_runtime().codec.load(bytes(job.message)).payload()[1]
 
 
 @pytest.mark.parametrize(
@@ -317,6 +318,6 @@ def test_retention(local, key, setting, kept):
     fresh = fail(key)
     fresh.discard()
     with override_settings(RETRYKIT=setting):
-        retention.prune(local.kit)
+        retention.prune(local.runtime)
     assert set(FailedJob.objects.exclude(pk=fresh.pk).values_list("status", flat=True)) == (kept or statuses)
     assert FailedJob.objects.filter(pk=fresh.pk).exists()

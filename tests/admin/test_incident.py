@@ -5,11 +5,13 @@ from datetime import datetime
 
 import pytest
 
-from celery_retrykit.jobs.batches import RequeueBatch
+from celery_retrykit.operations.batches import RequeueBatch
 from django_retrykit.models import FailedJob
 from example_project.partners import Partners
 from tests.commands.test_commands import run
 from tests.support import incident
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -39,7 +41,7 @@ def test_a_requeue_pauses_while_the_cause_is_there_and_keeps_its_rate_once_it_is
         workers = [site.worker(concurrency=2) for _ in range(2)]
         incident.stage(site, partners, 80, bad=0)
         batch = RequeueBatch(
-            site.kit, json.loads(run("requeue", "--all", "--rate", "16", "--json")[1])["batch"]
+            site.runtime, json.loads(run("requeue", "--all", "--rate", "16", "--json")[1])["batch"]
         )
         site.until(lambda: batch.load().status == "paused" and batch.receipt().waiting == 0)
         assert (

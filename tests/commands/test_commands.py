@@ -5,8 +5,8 @@ import pytest
 from django.core.management import CommandError, call_command
 
 from celery_retrykit import waiting_jobs
-from celery_retrykit.jobs.envelope import compose
 from celery_retrykit.jobs.sending import Outgoing
+from celery_retrykit.messages.compose import compose
 from tests import tasks
 from tests.support import servers
 from tests.support.needs import free_port
@@ -59,9 +59,9 @@ def test_requeue_and_discard(site):
         "2 jobs would be requeued.",
         f"  1 of step to the queue {site.queue}: ready",
     ]
-    assert site.kit.redis.llen(site.queue) == 0
+    assert site.runtime.redis.llen(site.queue) == 0
     assert json.loads(run("requeue", "--task", "play", "--json")[1])["requeued"] == 1
-    assert site.kit.redis.llen(site.queue) == 1
+    assert site.runtime.redis.llen(site.queue) == 1
     assert run("requeue", "a")[0] == run("requeue", "nobody")[0] == run("show", "nobody")[0] == 1
     assert run("requeue", "a", "--force") == (0, "1 job requeued.\n")
     assert run("discard", "--all") == (0, "1 job discarded.\n")
@@ -76,7 +76,9 @@ def test_a_requeue_with_the_broker_down_says_so(make_site, key):
 
 
 def park(site, task_id, wait):
-    site.kit.parking[0].park(Outgoing(compose(tasks.play, task_id, (), {}), 0).parked(), wait)
+    site.runtime.parking[0].park(
+        Outgoing(compose(tasks.play, task_id, (), {}), 0).parked(site.runtime.codec), wait
+    )
 
 
 def test_waiting(site):
@@ -90,11 +92,12 @@ def test_waiting(site):
     assert run("waiting", "soon", "--cancel")[0] == 1
     assert (
         [job.task_id for job in waiting_jobs()]
-        == [job.task_id for job in site.kit.parking[0].lease(9, 9)]
+        == [job.task_id for job in site.runtime.parking[0].lease(9, 9)]
         == ["late"]
     )
 
 
+@pytest.mark.slow
 def test_through_manage_py(make_site):
     with make_site() as site:
         commands = [
@@ -106,6 +109,7 @@ def test_through_manage_py(make_site):
         assert "No row has" in commands[1].log()
 
 
+@pytest.mark.slow
 def test_through_celery(site):
     command = site.celery("retrykit", "policies")
     assert command.process.wait(60) == 0
@@ -139,6 +143,7 @@ def test_the_doctor_on_redis(make_site):
             assert "danger: Cannot check the broker" in dangers()
 
 
+@pytest.mark.slow
 def test_the_doctor_on_rabbitmq_and_on_bad_settings(make_site):
     with make_site("rabbitmq"):
         assert "danger: Publisher confirms are off" in dangers()

@@ -9,8 +9,8 @@ from django.core.management import call_command
 from django.db import connection
 
 from celery_retrykit import RequeueError, breakers, force_breaker
-from celery_retrykit.jobs.header import Header, load_state
-from celery_retrykit.jobs.requeue import Requeuer
+from celery_retrykit.messages.header import Header, load_state
+from celery_retrykit.operations.requeue import Requeuer
 from django_retrykit.models import FailedJob
 from tests import tasks
 from tests.support import ledger, servers
@@ -52,6 +52,7 @@ def load_tables():
 
 
 @pytest.mark.parametrize("database", ["sqlite", None], ids=["tables", "redis"])
+@pytest.mark.slow
 def test_stored_jobs_go_on(make_site, database):
     settings = {"KEY_PREFIX": "sample", "PARKING": "database" if database else "redis"}
     settings["TASKS"] = {"step": {"idempotency": True}}
@@ -68,7 +69,7 @@ def test_stored_jobs_go_on(make_site, database):
             "boom",
             "Traceback",
         )
-        assert Requeuer(site.kit).requeue(row.job_id, row.generation)
+        assert Requeuer(site.runtime).requeue(row.job_id, row.generation)
         for name in ("failed", "batched", "parked"):
             assert site.ended(site.app.AsyncResult(name)) == RESULT
         assert (ledger.read("parked")[-1]["attempt"], site.row("verdict").attempts) == (2, 2)

@@ -4,7 +4,7 @@ import pytest
 from django.test import override_settings
 
 from celery_retrykit import BreakerOpen, PolicyError, Retrier, RetryPolicy, force_breaker, retry
-from celery_retrykit.task.startup import problems
+from celery_retrykit.checks import problems
 from celery_retrykit.testing import reset_guards
 from tests import tasks
 from tests.support import ledger

@@ -7,6 +7,8 @@ from celery_retrykit import breakers, force_breaker, waiting_jobs
 from tests.commands.test_commands import run
 from tests.support import ledger, servers
 
+pytestmark = pytest.mark.slow
+
 INCLUDE = ["tests.guarded_tasks"]
 
 

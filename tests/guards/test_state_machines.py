@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from celery_retrykit.guards.backends import RedisGuards
-from celery_retrykit.guards.local import LocalBreaker, LocalBudget
+from celery_retrykit.guards.breaker import LocalBreaker
+from celery_retrykit.guards.budget import LocalBudget
+from celery_retrykit.guards.kinds import RedisGuards
 from celery_retrykit.guards.script import LEASE, Hold
 from celery_retrykit.stores.parking import Parked
 from celery_retrykit.stores.redis_parking import RedisParking

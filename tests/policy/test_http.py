@@ -17,7 +17,7 @@ import requests
 from hypothesis import given
 from hypothesis import strategies as st
 
-from celery_retrykit import Retrier, register_http_error
+from celery_retrykit import Retrier, RetryTask, register_http_error
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -107,7 +107,7 @@ def test_status_and_retry_after(retrykit, url, client):
     ids=lambda value: str(value)[:20],
 )
 def test_any_retry_after(retrykit, url, header, wait):
-    assert waits_of(retrykit, with_urllib, url(429, header)) == [wait]
+    assert waits_of(retrykit, with_urllib, url(429, header), max_retry_after="6h") == [wait]
 
 
 @pytest.mark.parametrize(
@@ -118,10 +118,28 @@ def test_dates_mean_the_same_in_any_zone(retrykit, url, monkeypatch, form):
         patch.setenv("TZ", "Asia/Tokyo")
         time.tzset()
         waits = waits_of(
-            retrykit, with_urllib, url(503, (datetime.now(UTC) + timedelta(hours=1)).strftime(form))
+            retrykit,
+            with_urllib,
+            url(503, (datetime.now(UTC) + timedelta(hours=1)).strftime(form)),
+            max_retry_after="6h",
         )
     time.tzset()
     assert waits == [pytest.approx(3600, abs=60)]
+
+
+def test_an_inline_call_does_not_sleep_through_a_long_retry_after(retrykit, url):
+    assert waits_of(retrykit, with_urllib, url(429, "60")) == [60]
+    assert waits_of(retrykit, with_urllib, url(429, "61")) == []
+    assert waits_of(retrykit, with_urllib, url(429, "61"), rules=[{"status": 429, "action": "snooze"}]) == []
+    assert waits_of(retrykit, with_urllib, url(429, "61"), backoff=90) == [90]  # the policy's own wait
+    assert waits_of(retrykit, with_urllib, url(429, "600"), max_retry_after="5m") == [300]
+    with pytest.raises(OSError, match="429"):
+        Retrier().call(with_urllib, url(429, "3600"))
+
+
+def test_a_task_waits_for_up_to_six_hours(local, retrykit, url):
+    task = local.app.task(base=RetryTask, shared=False, policy={"max_attempts": 2})(with_urllib)
+    assert retrykit.run(task, url(429, "1e12")).waits == [21600]
 
 
 class Refused(Exception):

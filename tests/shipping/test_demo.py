@@ -15,6 +15,7 @@ from tests.support.site import ROOT
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_the_demo_tells_its_story_and_stops_all_that_it_started(tmp_path):
     env = {
         name: value

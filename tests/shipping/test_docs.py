@@ -8,6 +8,7 @@ import celery_retrykit
 from celery_retrykit import RetryPolicy
 from celery_retrykit.cli import retrykit
 from celery_retrykit.settings import Settings
+from celery_retrykit.worker.patches import PATCHES
 from tests.support.site import ROOT
 
 PAGES = sorted((ROOT / "docs").glob("*.md"))
@@ -17,7 +18,7 @@ RUNNER = """
 import sys, django
 django.setup()
 import tests.project
-from celery_retrykit.task.startup import problems
+from celery_retrykit.checks import problems
 from django.conf import settings
 for _example in sys.argv[1:]:
     exec(_example)
@@ -33,6 +34,7 @@ def examples(page):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if examples(p) and p.stem != "without-django"], ids=lambda p: p.stem
 )
+@pytest.mark.slow
 def test_the_examples_run(make_site, page):
     with make_site("memory://") as site:
         runner = site.spawn("-c", RUNNER, *examples(page))
@@ -50,7 +52,19 @@ def test_the_links(page):
             ]
 
 
-def test_every_public_name_field_setting_and_command_is_in_the_manual():
-    text = "".join(page.read_text() for page in PAGES)
-    names = [*celery_retrykit.__all__, *RetryPolicy.model_fields, *Settings.model_fields, *retrykit.commands]
-    assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
+def missing(names, page, form):
+    text = (ROOT / "docs" / page).read_text()
+    return [name for name in names if not re.search(form.format(re.escape(name)), text, re.M)]
+
+
+def test_each_field_setting_command_and_patch_has_a_line_in_its_table():
+    first_column = r"^\| (`[^`|]*`, )*`{}[` ]"
+    assert missing(RetryPolicy.model_fields, "policies.md", first_column) == []
+    assert missing([*Settings.model_fields, *retrykit.commands], "reference.md", first_column) == []
+    assert missing([patch.name for patch in PATCHES], "deploying.md", first_column) == []
+    assert missing(["attempts", "retry"], "policies.md", first_column) == ["attempts", "retry"]
+
+
+def test_each_public_name_is_in_the_manual_as_code():
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", "".join(page.read_text() for page in PAGES), re.DOTALL))
+    assert set(celery_retrykit.__all__) - set(re.findall(r"\w+", code)) == set()

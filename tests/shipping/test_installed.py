@@ -15,7 +15,7 @@ from tests.support import servers
 from tests.support.needs import program, until
 from tests.support.site import ROOT
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 CELERY_APP = """
 import os

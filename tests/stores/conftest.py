@@ -2,19 +2,20 @@ from types import SimpleNamespace
 
 import pytest
 
-from celery_retrykit.stores.memory import MemoryFailures, MemoryMarks, MemoryParking
+from celery_retrykit.stores.memory import MemoryFailures
+from tests.stores.in_memory import MemoryCounters, MemoryParking
 
 
 @pytest.fixture(params=["memory", "redis", "sqlite", "postgresql", "mariadb"])
 def stores(request, make_site):
     """Each implementation of the stores, empty."""
     if request.param == "memory":
-        yield SimpleNamespace(failures=MemoryFailures(), parking=MemoryParking(), marks=MemoryMarks())
+        yield SimpleNamespace(failures=MemoryFailures(), parking=MemoryParking(), counters=MemoryCounters())
         return
     with make_site(*(("redis", None) if request.param == "redis" else ("memory://", request.param))) as site:
         yield SimpleNamespace(
-            failures=site.kit.failures,
-            parking=site.kit.parking[0],
-            marks=site.kit.marks,
-            batches=site.kit.batches,
+            failures=site.runtime.failures,
+            parking=site.runtime.parking[0],
+            counters=site.runtime.counters,
+            batches=site.runtime.batches,
         )

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from celery_retrykit.jobs import pacing
-from celery_retrykit.stores.batches import Batch, Heard, Share
+from celery_retrykit.operations import pacing
+from celery_retrykit.stores.batches import Batch, FirstAttempts, Share
 from tests.stores.test_failures import row
 
 NEW = Batch(id="b", status="", title="title", by="ops", created=1.0, rate=20)
@@ -22,11 +22,16 @@ def test_a_batch_from_start_to_pruning(stores):
     assert [member.job_id for member in first + store.members("b", first[-1].position, 2)] == ["x", "y", "z"]
 
     (batch,) = store.moving()
-    store.hear("b", "failed", "OSError")
-    store.hear("b", "ok", "")
+    store.count_first_attempt("b", "failed", "OSError")
+    store.count_first_attempt("b", "ok", "")
     assert [store.save(replace(batch, status="paused")), store.save(batch)] == [True, False]
     batch = store.get("b")
-    assert (batch.total, batch.heard, batch.last_error, store.moving()) == (3, Heard(1, 1, 0), "OSError", [])
+    assert (batch.total, batch.heard, batch.last_error, store.moving()) == (
+        3,
+        FirstAttempts(1, 1, 0),
+        "OSError",
+        [],
+    )
 
     stores.failures.save(replace(stores.failures.get("x"), generation=1, status="resolved"))
     assert sorted(store.shares("b")) == [

@@ -72,9 +72,9 @@ def test_many_dispatchers_lease_each_job_once(stores):
     assert len(taken) == len(set(taken)) == 600
 
 
-def test_marks(stores):
-    marks = stores.marks
-    assert [marks.bump("a", 60), marks.bump("a", 60), marks.bump("short", 0.1)] == [1, 2, 1]
-    until(lambda: marks.present(["a", "short", "none"]) == {"a"})
-    marks.clear("a")
-    assert [marks.bump("a", 60), marks.bump("short", 60)] == [1, 1]
+def test_counters(stores):
+    counters = stores.counters
+    assert [counters.bump("a", 60), counters.bump("a", 60), counters.bump("short", 0.1)] == [1, 2, 1]
+    until(lambda: counters.present(["a", "short", "none"]) == {"a"})
+    counters.clear("a")
+    assert [counters.bump("a", 60), counters.bump("short", 60)] == [1, 1]

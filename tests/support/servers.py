@@ -1,5 +1,6 @@
 """Servers of our own, on loopback and a free port, which a test may stop, kill and start again."""
 
+import json
 import os
 import pwd
 import shutil
@@ -80,6 +81,11 @@ class Server:
             kill_tree(self.process)
         self.process = None
 
+    def hand_over(self):
+        """Forget the server's processes, and return their ids for whoever is to stop them."""
+        names = [name for name, value in vars(self).items() if isinstance(value, subprocess.Popen)]
+        return [vars(self).pop(name).pid for name in names]
+
     def log(self):
         return (self.folder / "log").read_text(errors="replace")[-3000:]
 
@@ -124,12 +130,29 @@ class Sentinel(Redis):
 class RabbitMQ(Server):
     def __init__(self):
         super().__init__()
-        self.url = f"amqp://guest:guest@127.0.0.1:{self.port}//"
         self.epmd_port, self.node_port, self.epmd = free_port(), free_port(), None
+
+    @property
+    def url(self):
+        """Each process of a test run has a virtual host of its own."""
+        return f"amqp://guest:guest@127.0.0.1:{self.port}/{os.environ.get('PYTEST_XDIST_WORKER', '/')}"
 
     def prepare(self):
         (self.folder / "plugins").write_text("[].")
-        (self.folder / "rabbitmq.conf").write_text(f"listeners.tcp.1 = 127.0.0.1:{self.port}\n")
+        hosts = [
+            "/",
+            *(f"gw{number}" for number in range(int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)))),
+        ]
+        everything = {"user": "guest", "configure": ".*", "write": ".*", "read": ".*"}
+        definitions = {
+            "users": [{"name": "guest", "password": "guest", "tags": "administrator"}],
+            "vhosts": [{"name": host} for host in hosts],
+        }
+        definitions["permissions"] = [everything | {"vhost": host["name"]} for host in definitions["vhosts"]]
+        (self.folder / "definitions.json").write_text(json.dumps(definitions))
+        (self.folder / "rabbitmq.conf").write_text(
+            f"listeners.tcp.1 = 127.0.0.1:{self.port}\nload_definitions = {self.folder}/definitions.json\n"
+        )
         self.epmd = self.spawn([program("epmd"), "-port", str(self.epmd_port), "-address", "127.0.0.1"])
 
     def __exit__(self, *_):
@@ -193,9 +216,9 @@ class PostgreSQL(Server):
     def ping(self):
         self.execute("SELECT 1")
 
-    def database(self):
+    def database(self, like="template1"):
         name = f"t{uuid4().hex}"
-        self.execute(f"CREATE DATABASE {name}")
+        self.execute(f"CREATE DATABASE {name} TEMPLATE {like}")
         return {
             "ENGINE": "django.db.backends.postgresql",
             "NAME": name,

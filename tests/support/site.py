@@ -13,7 +13,7 @@ from django.core.management import call_command
 from django.db import connections
 from django.test import override_settings
 
-from celery_retrykit.jobs import kit as kits
+from celery_retrykit import runtime as runtimes
 from celery_retrykit.stores.failures import RowFilter
 from tests import project
 from tests.project import READY
@@ -81,16 +81,17 @@ class Site:
         self._undo.callback(_state._set_current_app, _state.get_current_app())
         self._undo.callback(_state.set_default_app, _state.default_app)
         self._undo.enter_context(override_settings(RETRYKIT=self.config["retrykit"]))
-        self._undo.callback(kits.use_database, kits._database_for)
+        self._undo.callback(runtimes.use_database, runtimes._database_for)
         if database := self.config["database"]:
             from django_retrykit.stores import DjangoDatabase
 
-            kits.use_database(DjangoDatabase)
+            runtimes.use_database(DjangoDatabase)
             self._undo.callback(_use_default_database, connections.settings["default"])
             _use_default_database(connections.configure_settings({"default": dict(database)})["default"])
-            call_command("migrate", verbosity=0, skip_checks=True)
+            if not self.config.get("is_migrated"):
+                call_command("migrate", verbosity=0, skip_checks=True)
         else:
-            kits.use_database(None)
+            runtimes.use_database(None)
         self.app = project.build(self.config)
         self.app.set_default()
         if consumer := getattr(self.app.backend, "result_consumer", None):
@@ -110,8 +111,8 @@ class Site:
         self.app.close()
 
     @property
-    def kit(self):
-        return kits.get_kit(self.app)
+    def runtime(self):
+        return runtimes.get_runtime(self.app)
 
     def environment(self):
         env = os.environ | {
@@ -157,7 +158,7 @@ class Site:
             raise
 
     def rows(self, task_id=None):
-        return list(self.kit.failures.find(RowFilter(ids=(task_id,) if task_id else ())))
+        return list(self.runtime.failures.find(RowFilter(ids=(task_id,) if task_id else ())))
 
     def row(self, task_id, status="failed", generation=None, timeout=30):
         """Wait for the job's one row to reach this status."""

@@ -126,3 +126,11 @@ def test_what_a_worker_cannot_call_is_refused_where_it_is_decorated(local, sourc
     with pytest.raises((TypeError, RuntimeError)) as caught:  # Python 3.11 wraps errors of a class body
         exec(source, {"durable": durable, "__name__": "scratch"})
     assert isinstance(caught.value.__cause__ or caught.value, TypeError)
+
+
+def test_an_eager_requeue_of_a_method_runs_on_the_subclass(local, key):
+    local.app.conf.task_always_eager = True
+    tasks.Special().method(key, ["fail", "giveup", "fail", "ok"])
+    assert FailedJob.objects.get().requeue()
+    assert [run["owner"] for run in ledger.read(key)] == ["Special"] * 4
+    assert FailedJob.objects.get().status == "resolved"

@@ -1,8 +1,10 @@
 """RetryTask without a worker: its options, eager mode, and the helpers for users' tests."""
 
+import json
 import time
 from datetime import UTC, datetime
 from decimal import Decimal
+from uuid import uuid4
 
 import pytest
 from django.db import transaction
@@ -16,10 +18,12 @@ from celery_retrykit import (
     RetryTask,
     current_context,
 )
-from celery_retrykit.jobs import publisher, rows
-from celery_retrykit.jobs.envelope import Envelope
-from celery_retrykit.jobs.header import Ending, Header, tie
-from celery_retrykit.task.startup import doubts, problems
+from celery_retrykit.checks import doubts, problems
+from celery_retrykit.jobs import rows
+from celery_retrykit.messages import publisher
+from celery_retrykit.messages.header import Header, tie
+from celery_retrykit.messages.work import Ending
+from celery_retrykit.testing import run_task
 from django_retrykit.models import FailedJob
 from tests import tasks
 from tests.support import ledger
@@ -216,10 +220,10 @@ def test_a_requeue_with_other_arguments(eager, key):
 def test_a_stale_duplicate_cannot_reopen_a_row(eager, key):
     tasks.play.delay(key, ["giveup", "ok"])
     job = FailedJob.objects.get()
-    stale = Envelope.from_bytes(bytes(job.message))
+    stale = eager.runtime.codec.load(bytes(job.message))
     job.requeue()
     rows.record(
-        eager.kit, stale, Ending(status="failed", reason="exhausted", error={"type": "X", "message": ""})
+        eager.runtime, stale, Ending(status="failed", reason="exhausted", error={"type": "X", "message": ""})
     )
     assert FailedJob.objects.get().status == "resolved"
 
@@ -254,3 +258,48 @@ def test_a_newer_header_keeps_what_can_be_read():
     assert (header.job, header.generation, header.held) == ("a", 2, 0)
     assert '"new":1' in header.dump()
     assert Header.read(header.dump(), "a task that inherited the header").job != "a"
+
+
+def test_a_newer_header_keeps_its_version_and_what_cannot_be_read():
+    fields = {"v": 7, "job": "a", "task": tie("id"), "new": 1, "home": "elsewhere"}
+    header = Header.read(json.dumps(fields), "id")
+    assert json.loads(header.but(crashes=1).dump()) == fields | {"crashes": 1}
+    assert "elsewhere" not in header.but(home=None).dump()
+    assert json.loads(header.afresh(generation=1).dump()).items() >= {("v", 7), ("new", 1), ("generation", 1)}
+
+
+def test_a_policy_with_no_limit_does_not_spin_for_ever(eager, monkeypatch):
+    monkeypatch.setattr("celery_retrykit.task.eager.MOST_ATTEMPTS", 30)
+    monkeypatch.setattr("celery_retrykit.execution.local.MOST_RUNS", 60)
+    with override_settings(RETRYKIT={"POLICIES": {"default": {"max_attempts": None}}}):
+        assert isinstance(tasks.by_settings.delay(uuid4().hex, ["fail"]).result, OSError)
+        assert FailedJob.objects.values_list("reason", "attempts").get() == ("exhausted", 30)
+        assert tasks.by_settings.delay(uuid4().hex, ["snooze:0"]).failed()
+        with pytest.raises(RuntimeError, match="still retrying"):
+            run_task(tasks.by_settings, uuid4().hex, ["fail"])
+
+
+def test_an_option_of_the_tasks_own_named_durable(make_site, key):
+    with make_site() as site:
+        options = {"base": RetryTask, "shared": False, "lazy": False, "durable": True}
+        task = site.app.task(policy={"max_attempts": 1, "breaker": {"key": "value"}}, **options)(tasks.refuse)
+        assert problems(site.app) == []
+        task.apply((1,))
+        assert FailedJob.objects.get().parameters == ["value"]
+
+
+def test_a_header_that_json_cannot_hold_does_not_stop_the_row(local, key):
+    tasks.play.apply((key, ["giveup"]), headers={"odd": object()})
+    assert FailedJob.objects.get().reason == "gave_up"
+
+
+def test_the_call_of_every_mixin_runs(local, retrykit):
+    class Plain(RetryTask):
+        pass
+
+    class Noting(RetryTask):
+        def __call__(self, *args):
+            return "noted", super().__call__(*args)
+
+    task = local.app.task(base=type("Both", (Plain, Noting), {}), shared=False)(tasks.is_bad)
+    assert task("bad") == retrykit.run(task, "bad").result == ("noted", True)

@@ -1,18 +1,46 @@
 import pytest
+from django.test import override_settings
 
 from celery_retrykit import Retrier
 from celery_retrykit.redaction import MASK, Redactor, by_name
+from django_retrykit.models import FailedJob
+from tests import tasks
+from tests.admin.conftest import JOBS, staff  # noqa: F401
 
 
 @pytest.mark.parametrize(
     "name",
-    ["api_token", "PASSWORD", "X-Api-Key", "clientSecret", "Authorization", "auth", "card_pin", "iban"],
+    [
+        "api_token",
+        "PASSWORD",
+        "X-Api-Key",
+        "clientSecret",
+        "Authorization",
+        "auth",
+        "card_pin",
+        "iban",
+        "admin_tokens",
+        "input_token",
+    ],
 )
 def test_secret_names(name):
     assert Redactor(["IB*"]).is_secret(name)
 
 
-@pytest.mark.parametrize("name", ["author", "shipping", "key", "partner_id", "passenger", "design"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "author",
+        "shipping",
+        "key",
+        "partner_id",
+        "passenger",
+        "design",
+        "max_tokens",
+        "maxOutputTokens",
+        "token_count",
+    ],
+)
 def test_ordinary_names(name):
     assert not Redactor().is_secret(name)
 
@@ -57,3 +85,20 @@ def test_log_lines(retrykit, caplog):
     assert f"robot {MASK} {MASK}" in caplog.text
     assert "hunter2" not in caplog.text
     assert "DE89" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "text"),
+    [
+        ({}, f"HTTP 500 on page {MASK}"),
+        ({"NEVER_REDACT": ["PAGE_*"]}, "HTTP 500 on page next7"),
+        ({"NEVER_REDACT": "page_token", "REDACT": "page_token"}, f"HTTP 500 on page {MASK}"),
+    ],
+)
+def test_names_that_only_look_secret(local, staff, key, settings, text):  # noqa: F811
+    with override_settings(RETRYKIT=settings):
+        tasks.play.apply((key, ["fail:HTTP 500 on page next7"]), {"max_tokens": 500, "page_token": "next7"})
+        job = FailedJob.objects.get()
+        assert job.exception_message == text
+        page = staff("view").get(f"{JOBS}{job.pk}/change/").text
+    assert text in page

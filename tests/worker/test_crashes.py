@@ -3,6 +3,8 @@
 import signal
 
 import pytest
+from celery import chord
+from celery.exceptions import ChordError
 
 from celery_retrykit import waiting_jobs
 from tests import tasks
@@ -134,14 +136,39 @@ def test_a_job_that_kills_the_whole_worker_is_bounded(make_site, key, broker):
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
 def test_graceful_restarts_count_for_nothing(make_site, key, broker):
     with make_site(broker, retrykit={"TASKS": {"play": {"max_crashes": 1}}}) as site:
-        result = tasks.play.apply_async((key, ["ok"]), countdown=3600)
-        for _ in range(2):
-            site.worker().wait_for(f"[{result.id}] received").stop()
-        with site.app.connection_for_read() as connection:
-            message = site.until(lambda: connection.default_channel.basic_get(site.queue, no_ack=True))
-        assert message.delivery_info["redelivered"]
-        assert not site.kit.redis or not site.kit.redis.keys(f"{site.kit.prefix}:mark:starts:*")
+        result = tasks.play.apply_async((key, ["ok"]))
+        for _ in range(3):  # each of these receives the job, and stops before it may run
+            worker = site.worker("-P", "prefork", "--include", "tests.never_runs")
+            worker.wait_for(f"[{result.id}] received").stop()
+        assert ledger.read(key) == []
+        site.worker()
+        assert site.ended(result) == "done"
+        assert [(run["attempt"], run["route"]["redelivered"]) for run in ledger.read(key)] == [(1, True)]
+        site.until(
+            lambda: (
+                not site.runtime.redis or not site.runtime.redis.keys(f"{site.runtime.prefix}:mark:starts:*")
+            )
+        )
         assert site.rows() == []
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_a_job_whose_giving_up_kills_the_worker_too_still_fails_its_result_and_its_chord(
+    make_site, key, broker
+):
+    with make_site(broker, conf=QUICK_RETURN) as site:
+        member = tasks.handled.s(key, ["killworker"], "killworker").set(task_id=key)
+        result = chord([member], tasks.plain.s())()
+        for _ in range(3):  # two runs of the body, then one of `recover`
+            site.worker(wait=False).process.wait(60)
+        site.worker()
+        assert type(site.ended(site.app.AsyncResult(key))).__name__ == "WorkerLostError"
+        assert isinstance(site.ended(result), ChordError)
+        assert (site.row(key).reason, len(ledger.read(key)), len(ledger.read(f"{key}.recover"))) == (
+            "crashed",
+            2,
+            1,
+        )
 
 
 def test_a_crash_on_a_child_that_once_survived_a_terminate_is_no_revoke(site, key):

@@ -4,6 +4,7 @@ import os
 
 import pytest
 from django.contrib.auth.models import User
+from django.db import connection
 from django.test import Client
 
 from tests import tasks
@@ -88,3 +89,30 @@ def test_two_processes_requeue_each_row_once(site, key):
     for task_id in ids:
         site.row(task_id, generation=1)
     assert {len(ledger.read(task_id)) for task_id in ids} == {2}
+
+
+REFUSE = {
+    "sqlite": "CREATE TRIGGER picky BEFORE INSERT ON {0} WHEN NEW.traceback LIKE '%forbidden%' "
+    "BEGIN SELECT RAISE(ABORT, 'no'); END",
+    "postgresql": "ALTER TABLE {0} ADD CONSTRAINT picky CHECK (traceback NOT LIKE '%forbidden%')",
+    "mysql": "ALTER TABLE {0} ADD CONSTRAINT picky CHECK (traceback NOT LIKE '%forbidden%')",
+}
+
+
+def test_a_row_that_can_never_be_written_makes_way_for_one_with_just_the_message(site, key):
+    connection.cursor().execute(REFUSE[connection.vendor].format("django_retrykit_failedjob"))
+    result = tasks.play.delay(key, ["fail:forbidden"] * 3 + ["ok"])
+    job = site.job(result.id)
+    assert (job.reason, job.attempts, job.exception_type) == ("exhausted", 3, "builtins.OSError")
+    assert "could not be stored" in job.exception_message
+    job.requeue()
+    site.row(result.id, "resolved")
+
+
+def test_parking_does_not_join_a_transaction_that_the_task_left_open(make_site):
+    with make_site("redis", "postgresql", retrykit={"PARKING": "database"}) as site:
+        site.worker("-P", "solo", "--include", "tests.keeps_connections")
+        result = tasks.leave_a_transaction_open.delay()
+        assert [job.task_id for job in site.until(lambda: list(site.runtime.parking[0].waiting()))] == [
+            result.id
+        ]

@@ -9,7 +9,6 @@ import pytest
 from celery import chain, chord, group
 from celery.exceptions import ChordError
 
-from celery_retrykit.jobs.envelope import Envelope
 from tests import tasks
 from tests.support import ledger
 
@@ -68,7 +67,7 @@ def test_other_jobs_run_while_a_retry_waits(site, key):
 def test_mutation(site, key):
     row = site.row(tasks.mutate.delay(key, [1, 2, 3]).id)
     assert [run["items"] for run in ledger.read(key)] == [[1, 2, 3]] * 3
-    assert Envelope.from_bytes(site.kit.failures.message(row.job_id)).payload()[0] == [key, [1, 2, 3]]
+    assert site.runtime.codec.load(site.runtime.failures.message(row.job_id)).payload()[0] == [key, [1, 2, 3]]
 
 
 def requeued_runs(site, key, *extra, **options):

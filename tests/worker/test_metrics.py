@@ -45,4 +45,4 @@ def test_metrics_add_up_over_children_that_come_and_go_and_the_worker_prunes(mak
         }
         site.until(lambda: scrape() == expected)
         site.until(lambda: site.rows() == [])
-        site.until(lambda: sum(site.kit.database.statistics.series(["retries"], 60, 1)["retries"]) == 5)
+        site.until(lambda: sum(site.runtime.database.statistics.series(["retries"], 60, 1)["retries"]) == 5)

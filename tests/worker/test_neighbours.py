@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from celery_retrykit.task.startup import retry_tasks
+from celery_retrykit.task.protection import protected_tasks
 from tests import tasks
 from tests.support import ledger
 from tests.support.needs import free_port
@@ -110,4 +110,18 @@ def test_as_the_apps_task_class_it_leaves_celerys_own_tasks_alone(make_site, key
         site.worker()
         assert site.ended(tasks.plain.map([1, 2]).delay()) == [1, 2]
         assert site.row(site.app.send_task("plain", ()).id).attempts == 3
-        assert "celery." not in "".join(task.name for task in retry_tasks(site.app))
+        assert "celery." not in "".join(task.name for task in protected_tasks(site.app))
+
+
+@pytest.mark.parametrize("wait", ["1s", "1h"], ids=["eta", "parked"])
+def test_after_task_publish_comes_after_the_publish(make_site, key, wait):
+    with make_site(
+        include=["tests.publish_signals"], retrykit={"TASKS": {"play": {"retry_queue": key}}}
+    ) as site:
+        site.worker()
+        result = tasks.play.delay(key, [f"later:{wait}"])
+        site.until(lambda: len(ledger.read(f"{result.id}.published")) == 2)
+        assert [(entry["signal"], entry["kept"]) for entry in ledger.read(f"{result.id}.published")] == [
+            ("before_task_publish", 0),
+            ("after_task_publish", 1),
+        ]

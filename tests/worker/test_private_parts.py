@@ -1,77 +1,168 @@
-"""Every private part of Celery and kombu that retrykit uses. A failure here names what a new release moved."""
+"""Each patch does its work on a real worker, DISABLE takes it away, and its probe notices a part that has moved."""
 
-import inspect
+import json
+import signal
 
 import pytest
-from celery import _state
 from celery.app import trace
-from celery.backends.base import Backend
-from celery.concurrency import asynpool, prefork
-from celery.worker import control, loops, request, state, strategy
-from celery.worker.consumer import consumer, tasks
-from kombu.transport import redis, virtual
+from celery.concurrency.asynpool import AsynPool
+from celery.worker.consumer.consumer import Consumer
+from celery.worker.control import Panel
+from kombu import Exchange, Queue
+from kombu.transport import redis as kombu_redis
 
-USES = [
-    # task/base.py and worker/tracer.py
-    (trace.fast_trace_task, "tasks[task].__trace__("),
-    (trace.fast_trace_task, "(1, R, T) if I"),
-    (consumer.Consumer.update_strategies, "task.__trace__ = build_tracer("),
-    (trace.build_tracer, "task_has_custom(task, '__call__')"),
-    (trace.TraceInfo, "self.retval = retval"),
-    (trace.TraceInfo.handle_failure, "mark_as_failure("),
-    # worker/outages.py
-    (trace.build_tracer, "mark_as_done("),
-    (Backend.mark_as_failure, "self._call_task_errbacks("),
-    (Backend.mark_as_done, "self.store_result("),
-    # settings.py and jobs/publisher.py
-    (_state, "get_current_app = "),
-    (redis.Channel._put, "self.conn_or_acquire()"),
-    # worker/request.py
-    (strategy.default, "symbol_by_name(task.Request)"),
-    (strategy.default, "headers=headers"),
-    (request.Request.__init__, "'properties': properties"),
-    (request.Request.revoked, "self.maybe_expire()"),
-    (request.Request, "def _context(self)"),
-    (request.create_request_cls, "self.on_failure(retval, return_ok=True)"),
-    (request.Request.cancel, "self._announce_cancelled("),
-    (request.Request._announce_cancelled, "self._already_cancelled = True"),
-    (state, "should_terminate = None"),
-    # worker/running_jobs.py
-    (consumer.Consumer.on_close, "self.pool.flush()"),
-    (prefork.TaskPool.on_start, "self._pool = "),
-    (asynpool.AsynPool.flush, "self._cache.values()"),
-    # worker/strays.py
-    *(
-        (consumer.Consumer.create_task_handler, f"self.on_{name}")
-        for name in ("unknown_task", "unknown_message", "invalid_task", "decode_error")
-    ),
-    (tasks.Tasks.start, "on_decode_error=c.on_decode_error"),
-    (loops.asynloop, "obj.create_task_handler()"),
-    (loops.synloop, "obj.create_task_handler()"),
-    # worker/revokes.py
-    (control, "def revoke(state, task_id"),
-    (control, "def terminate(state, signal, task_id"),
-    # worker/redis_fetch.py
-    (redis.MultiChannelPoller._register_BRPOP, "channel._brpop_start()"),
-    (redis.MultiChannelPoller.on_readable, "chan.handlers[type]()"),
-    (redis.Channel._brpop_start, "self._queue_cycle.consume("),
-    (redis.Channel._brpop_start, "self._q_for_pri(queue, pri)"),
-    (redis.Channel._brpop_start, "self._in_poll = self.client.connection"),
-    (redis.Channel._brpop_read, "self.connection._deliver("),
-    (redis.QoS.append, "dumps([message._raw, EX, RK])"),
-    (virtual.Channel.basic_consume, "self.qos.append(message, message.delivery_tag)"),
-    # worker/redis_custody.py
-    (virtual.QoS.__init__, "self._delivered = "),
-    (virtual.QoS.__init__, "self._quick_ack = self._dirty.add"),
-    (virtual.QoS.restore_unacked_once, "self.restore_unacked()"),
-    (redis.QoS, "def restore_by_tag(self, tag"),
-]
+from celery_retrykit import waiting_jobs
+from celery_retrykit.checks import problems
+from celery_retrykit.worker.patches import PATCHES
+from tests import tasks
+from tests.commands.test_commands import run
+from tests.support import ledger, servers
+
+OPTIONAL = [patch.name for patch in PATCHES if patch.without]
+
+MOVES = {
+    "protected-tasks": (trace, "fast_trace_task"),
+    "redis-fetch": (kombu_redis.Channel, "_brpop_start"),
+    "redis-acks": (kombu_redis.virtual.QoS, "restore_unacked_once"),
+    "redis-client": (kombu_redis.Channel, "_put"),
+    "unknown-messages": (Consumer, "create_task_handler"),
+    "revoke": (Panel.data, "revoke"),
+    "pool-flush": (Consumer, "on_close"),
+    "gc-freeze": (AsynPool, "_create_worker_process"),
+}
 
 
-@pytest.mark.parametrize(("where", "text"), USES, ids=[text for _, text in USES])
-def test_it_is_still_there(where, text):
-    assert text in inspect.getsource(where)
+@pytest.mark.parametrize("name", [patch.name for patch in PATCHES])
+def test_a_part_that_has_moved_is_named_and_can_be_done_without(make_site, monkeypatch, name):
+    owner, part = MOVES[name]
+    with make_site() as site:
+        assert problems(site.app) == []
+        (monkeypatch.setitem if owner is Panel.data else monkeypatch.setattr)(owner, part, lambda *_: None)
+        (problem,) = map(str, problems(site.app))
+    assert problem.startswith(f"Patch {name!r}: does not fit Celery 5.")
+    assert (f"add {name!r} to DISABLE" in problem) == (name in OPTIONAL)
+    with make_site(retrykit={"DISABLE": [name]}) as site:
+        assert bool(problems(site.app)) == (name not in OPTIONAL)
 
 
-def test_the_tracers_answer_has_its_shape():
-    assert trace.trace_ok_t._fields == ("retval", "info", "runtime", "retstr")
+def test_a_worker_does_not_start_with_a_patch_that_does_not_fit(make_site):
+    program = (
+        "from kombu.transport.redis import Channel; del Channel._brpop_read; "
+        "from celery.bin.celery import celery; celery(['-A', 'tests.project', 'worker'])"
+    )
+    with make_site() as site:
+        worker = site.spawn("-c", program)
+        assert worker.process.wait(60) != 0
+        assert "Patch 'redis-fetch': does not fit" in worker.log()
+
+
+def test_the_doctor_lists_them_and_a_wrong_name_is_refused(make_site):
+    with make_site("rabbitmq", retrykit={"DISABLE": " GC-freeze"}):
+        report = json.JSONDecoder().raw_decode(run("doctor", "--json")[1])[0]
+        states = {patch["name"]: patch["state"] for patch in report["patches"]}
+        assert (states["revoke"], states["gc-freeze"], states["redis-fetch"]) == ("on", "off", "not needed")
+        assert "The patch 'gc-freeze' is off, so each prefork" in run("doctor")[1]
+    with make_site(retrykit={"DISABLE": ["redis_fetch"]}) as site:
+        assert "Did you mean 'redis-fetch'?" in str(problems(site.app)[0])
+
+
+@pytest.fixture(scope="module", params=[True, False], ids=["on", "off"])
+def site(request, make_site):
+    settings = {"DISABLE": [] if request.param else OPTIONAL}
+    conf = {"broker_transport_options": {"visibility_timeout": 5}}
+    with (
+        servers.Redis() as redis,
+        make_site(redis.url, backend=redis.url, retrykit=settings, conf=conf) as site,
+    ):
+        site.is_on, site.redis, site.main = request.param, redis.client, site.worker("-P", "prefork")
+        yield site
+
+
+def test_a_job_retries_and_gets_its_row_either_way(site, key):
+    assert site.row(tasks.play.delay(key, ["fail"]).id).attempts == 3
+
+
+def test_redis_fetch(site, key):
+    """A message that arrives while the worker is frozen stays in Redis, or else is in the worker's socket alone."""
+    site.until(lambda: any("b" in client["flags"] for client in site.redis.client_list()))
+    site.main.process.send_signal(signal.SIGSTOP)
+    result = tasks.plain.delay(1)
+    is_in_redis = site.redis.llen(site.queue) + site.redis.hlen("unacked")
+    site.main.process.send_signal(signal.SIGCONT)
+    assert site.ended(result) == 1
+    assert is_in_redis or not site.is_on
+    assert ("cmdstat_brpop" not in site.redis.info("commandstats")) == site.is_on
+
+
+def test_redis_acks(site, key):
+    result = tasks.play.delay(key, ["sleep:2.5"])
+    scores = set()
+
+    def has_ended():
+        scores.update(score for _, score in site.redis.zrange("unacked_index", -1, -1, withscores=True))
+        return site.state(result) == "SUCCESS"
+
+    site.until(lambda: ledger.read(key))
+    site.until(has_ended)
+    assert (len(scores) > 1) == site.is_on
+
+
+def test_redis_client(site):
+    assert (site.ended(tasks.count_clients_of_publishes.delay(5)) == 0) == site.is_on
+
+
+def test_unknown_messages(site):
+    result = site.app.send_task("nobody")
+    assert type(site.ended(result)).__name__ == "NotRegistered"
+    assert bool(site.rows(result.id)) == site.is_on
+
+
+def test_revoke(site, key):
+    result = tasks.play.delay(key, ["later:1h"])
+
+    def is_parked():
+        return result.id in [job.task_id for job in waiting_jobs()]
+
+    site.until(is_parked)
+    site.app.control.revoke(result.id, reply=True, limit=1, timeout=10)
+    site.ended(tasks.plain.delay(0))
+    site.until(lambda: is_parked() != site.is_on)
+
+
+def test_gc_freeze(site):
+    assert (site.ended(tasks.count_frozen_objects.delay()) > 10_000) == site.is_on
+
+
+def test_pool_flush(site, key):
+    """The pool still hears the end of a job that ran through a lost connection."""
+    result = tasks.play.delay(key, ["gate"])
+    site.until(lambda: ledger.read(key))
+    connections = site.main.log().count("Connected to")
+    for client in site.redis.client_list():
+        if client["cmd"] == "subscribe" or client["cmd"] in ("blmove", "brpop", "eval"):
+            site.redis.client_kill_filter(_id=client["id"])
+    site.until(lambda: site.main.log().count("Connected to") > connections)
+    ledger.write(f"{key}.open")
+    assert site.ended(result) == "done"
+    if site.is_on:
+        site.until(lambda: not site.redis.hlen("unacked"))
+        assert len(ledger.read(key)) == 1
+
+
+@pytest.mark.parametrize("is_a_loop", [False, True], ids=["dead letters", "a loop"])
+def test_a_queues_own_dead_lettering_goes_on(make_site, key, is_a_loop):
+    to_dead = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": f"{key}.dead"}
+    back = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": key, "x-message-ttl": 100}
+    with make_site("rabbitmq", conf={"task_queues": {key: {"queue_arguments": to_dead}}}) as site:
+        worker = site.worker(queues=[key])
+        with site.app.connection_for_write() as connection:
+            dead = Queue(f"{key}.dead", Exchange(""), queue_arguments=back if is_a_loop else None)(connection)
+            dead.declare()
+            connection.Producer().publish(
+                [[], {}, {}], routing_key=key, headers={"task": "nobody", "id": key}
+            )
+            if is_a_loop:
+                site.until(lambda: worker.log().count("giving up (unknown_task)") >= 3)
+            else:
+                assert site.until(dead.get).headers["x-death"][0]["reason"] == "rejected"
+        assert site.row(key).reason == "unknown_task"

@@ -2,11 +2,12 @@
 
 import subprocess
 
+import kombu
 import pytest
 import redis
 
 from tests import tasks
-from tests.support import servers
+from tests.support import ledger, servers
 from tests.support.needs import free_port, program, until
 
 PARKED = {"PARK_AFTER": 0}
@@ -52,7 +53,7 @@ def test_a_broker_with(make_site, tmp_path, key, way):
         with make_site(url.format(plain=f"127.0.0.1:{server.port}"), None, retrykit=PARKED) as site:
             site.worker()
             retry_give_up_and_requeue(site, key)
-            assert third.keys(f"{site.kit.prefix}*")
+            assert third.keys(f"{site.runtime.prefix}*")
             assert not server.client.keys()
 
 
@@ -69,9 +70,42 @@ def test_sentinel_through_a_failover(make_site, key):
             with make_site(nodes, None, retrykit=PARKED, conf=conf) as site:
                 worker = site.worker()
                 waiting = tasks.play.delay(f"{key}waiting", ["later:3s", "giveup"])
-                site.until(lambda: second.client.exists(*site.kit.redis_parking.redis_keys))
+                site.until(lambda: second.client.exists(*site.runtime.redis_parking.redis_keys))
                 first.kill()
                 until(lambda: sentinel.client.sentinel_master("main")["port"] == second.port)
                 assert site.row(waiting.id, timeout=60).reason == "gave_up"
                 retry_give_up_and_requeue(site, key)
                 assert worker.alive()
+
+
+PROVIDED = "redis://127.0.0.1:{}/0?credential_provider=tests.credentials.{}"
+
+
+@pytest.mark.parametrize("where", ["broker", "REDIS_URL"])
+def test_a_credential_provider(make_site, key, where):
+    if where == "broker" and kombu.VERSION < (5, 6):
+        pytest.skip("this kombu has no credential providers")
+    with servers.Redis("--user", "shop", "on", ">p@ss/", "~*", "&*", "+@all") as server:
+        server.client.execute_command("ACL SETUSER default -eval -evalsha")
+        url = PROVIDED.format(server.port, "Shop")
+        broker, settings = (url, PARKED) if where == "broker" else ("redis", PARKED | {"REDIS_URL": url})
+        with make_site(broker, None, retrykit=settings) as site:
+            site.worker()
+            retry_give_up_and_requeue(site, key)
+
+
+@pytest.mark.skipif(kombu.VERSION < (5, 7), reason="this kombu does not sign in again")
+def test_the_fetching_connection_signs_in_with_a_new_token(make_site):
+    users = [
+        word for name in ("old", "new") for word in ("--user", name, "on", ">secret", "~*", "&*", "+@all")
+    ]
+    with servers.Redis(*users) as server, make_site(PROVIDED.format(server.port, "Rotating"), None) as site:
+
+        def fetchers():
+            return {(c["id"], c["user"]) for c in server.client.client_list() if c["cmd"] == "blmove"}
+
+        site.worker()
+        ((connection, user),) = site.until(fetchers)
+        assert user == "old"
+        ledger.write("rotate")
+        site.until(lambda: fetchers() == {(connection, "new")})

@@ -33,12 +33,12 @@ def parked(result):
 def test_a_long_wait_leaves_the_worker_and_is_never_early(site, key):
     result = tasks.play.delay(key, ["later:1.5s", "ok"])
     (job,) = site.until(lambda: parked(result))
-    assert site.kit.parking[0].keys(job.key) == [job.key]
+    assert site.runtime.parking[0].keys(job.key) == [job.key]
     assert (job.task_name, job.why, site.state(result)) == ("play", "retry", "RETRY")
     assert site.ended(result) == "done"
     first, second = ledger.read(key)
     assert second["at"] - first["at"] >= 1.5
-    site.until(lambda: not site.kit.parking[0].keys(job.key))
+    site.until(lambda: not site.runtime.parking[0].keys(job.key))
 
 
 def test_run_now(site, key):
@@ -75,18 +75,18 @@ def test_a_revoke_during_a_run_cancels_the_wait_after_it(site, key):
 
 def test_a_revoked_id_is_replaced_at_a_requeue(site, key):
     from celery_retrykit.jobs import revocations
-    from celery_retrykit.jobs.requeue import Requeuer
+    from celery_retrykit.operations.requeue import Requeuer
 
     result = tasks.play.delay(key, ["giveup", "ok"])
     row = site.row(result.id)
     result.revoke()
-    site.until(lambda: revocations.revoked(site.kit, [result.id]))
-    Requeuer(site.kit).requeue(row.job_id, row.generation)
+    site.until(lambda: revocations.revoked(site.runtime, [result.id]))
+    Requeuer(site.runtime).requeue(row.job_id, row.generation)
     assert site.row(row.job_id, "resolved").task_id == ledger.read(key)[1]["id"] != result.id
 
 
 def test_bad_entries_block_no_other(site, key):
-    store = site.kit.parking[0]
+    store = site.runtime.parking[0]
     for name, message in (("damaged", b"\x00junk"), ("newer", b'{"v": 99}\n')):
         store.park(
             Parked(key=f"{name}{key}", task_id=name + key, task_name="play", why="retry", message=message), 0
@@ -104,15 +104,15 @@ def test_the_dispatcher_alone_sends_parked_jobs_and_unsent_requeues(make_site, k
         site.until(lambda: parked(waits))
         worker.stop()
         with monkeypatch.context() as patch:  # as if the web process died at the commit
-            patch.setattr(type(site.kit.failures), "after_commit", lambda *_: None)
+            patch.setattr(type(site.runtime.failures), "after_commit", lambda *_: None)
             job.requeue()
         parked(waits)[0].run_now()
         dispatchers = [site.celery("retrykit", "dispatch") for _ in range(2)]
-        site.until(lambda: site.rows(failed.id)[0].send_at is None and not site.kit.parking[0].count())
+        site.until(lambda: site.rows(failed.id)[0].send_at is None and not site.runtime.parking[0].count())
         for dispatcher in dispatchers:
             dispatcher.wait_for("Dispatching").stop()
             assert dispatcher.process.returncode == 0
-        assert site.kit.redis.llen(site.queue) == 2
+        assert site.runtime.redis.llen(site.queue) == 2
 
 
 def test_with_nowhere_to_park_a_long_wait_passes_in_hops(make_site, key):
@@ -121,12 +121,12 @@ def test_with_nowhere_to_park_a_long_wait_passes_in_hops(make_site, key):
         import time
         from datetime import datetime
 
-        from celery_retrykit.jobs.envelope import compose
-        from celery_retrykit.jobs.header import Header
         from celery_retrykit.jobs.sending import Outgoing, send
+        from celery_retrykit.messages.compose import compose
+        from celery_retrykit.messages.header import Header
 
         due = time.time() + 3600
-        send(site.kit, Outgoing(compose(tasks.play, key, (key, ["ok"]), {}), due))
+        send(site.runtime, Outgoing(compose(tasks.play, key, (key, ["ok"]), {}), due))
         with site.app.connection_for_read() as connection:
             headers = connection.default_channel.basic_get(site.queue).headers
         assert datetime.fromisoformat(headers["eta"]).timestamp() < time.time() + 31
@@ -136,10 +136,12 @@ def test_with_nowhere_to_park_a_long_wait_passes_in_hops(make_site, key):
 def test_a_message_that_arrives_before_its_time_waits_on(site, key):
     import time
 
-    from celery_retrykit.jobs.envelope import compose
+    from celery_retrykit.messages.compose import compose
 
     envelope = compose(tasks.play, key, (key, ["ok"]), {})
-    site.kit.publisher.publish(envelope.with_headers(envelope.header().but(not_before=time.time() + 3600)))
+    site.runtime.publisher.publish(
+        envelope.with_headers(envelope.header().but(not_before=time.time() + 3600))
+    )
     (job,) = site.until(lambda: parked(site.app.AsyncResult(key)))
     assert ledger.read(key) == []
     job.run_now()

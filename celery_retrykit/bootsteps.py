@@ -1,0 +1,60 @@
+"""The bootsteps that retrykit adds to a worker."""
+
+from typing import Any
+
+from celery import bootsteps
+
+from celery_retrykit.background import duties
+from celery_retrykit.checks import problems
+from celery_retrykit.policy.errors import PolicyError
+from celery_retrykit.runtime import get_runtime
+from celery_retrykit.ticker import Ticker
+from celery_retrykit.worker import patches
+from celery_retrykit.worker.host import Worker
+
+
+class Preflight(bootsteps.Step):  # type: ignore[misc]
+    """Refuses to start a worker on a bad policy or setting, or with a patch that does not fit its Celery."""
+
+    def __init__(self, worker: Any, **options: Any) -> None:
+        if found := problems(worker.app):
+            raise found[0] if len(found) == 1 else PolicyError("\n".join(map(str, found)))
+        if get_runtime(worker.app).settings.METRICS:
+            from celery_retrykit import metrics
+
+            metrics.share_between_processes()
+
+
+class Services(bootsteps.StartStopStep):  # type: ignore[misc]
+    """Installs the patches, and runs the background threads.
+
+    It has no `stop`, which Celery also calls for a lost connection and at the start of a warm shutdown.
+    """
+
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+
+    def __init__(self, consumer: Any, **options: Any) -> None:
+        runtime = get_runtime(consumer.app)
+        self.worker = Worker(runtime, consumer)
+        self.worker.tickers += [Ticker(runtime, group) for group in duties(runtime)]
+        if address := runtime.settings.METRICS:
+            from celery_retrykit import metrics
+
+            self.worker.tickers.append(
+                Ticker(runtime, {"metrics": metrics.Endpoint(runtime, *address).refresh})
+            )
+        for patch in patches.active(runtime):
+            patch.load().install(self.worker)
+
+    def start(self, consumer: Any) -> None:
+        for connected in self.worker.on_connect:
+            connected(consumer.task_consumer.channel)
+        for ticker in self.worker.tickers:
+            if not ticker.is_running:
+                ticker.start()
+
+    def shutdown(self, consumer: Any) -> None:
+        for ticker in self.worker.tickers:
+            ticker.stop()
+        for finish in self.worker.on_shutdown:
+            finish()

@@ -1,0 +1,255 @@
+"""Running a job once, and saying what came of it. Nothing else changes the state of a run."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from celery.exceptions import Ignore, Reject, Retry, WorkerLostError
+
+from celery_retrykit.capture import capture, drop_our_frames, rebuild
+from celery_retrykit.execution import admission, leftovers, workflow
+from celery_retrykit.execution.attempts import Attempts, Mask
+from celery_retrykit.execution.job import Job, expiry_of
+from celery_retrykit.execution.outcomes import (
+    Deferred,
+    GaveUp,
+    Held,
+    LeftToCelery,
+    Outcome,
+    Retrying,
+    RowChange,
+    Succeeded,
+)
+from celery_retrykit.guards.guard import AlreadyDone, Departure
+from celery_retrykit.jobs.sending import Outgoing
+from celery_retrykit.jobs.signatures import parameters_of
+from celery_retrykit.log import error_line, logger
+from celery_retrykit.messages.envelope import Envelope, route_to
+from celery_retrykit.messages.header import dump_state
+from celery_retrykit.messages.publisher import eta_in
+from celery_retrykit.messages.work import CrashToJudge, Ending, ResultToReport, RowToWrite
+from celery_retrykit.policy.context import active_context
+from celery_retrykit.policy.decision import Again, Failure, Reason, Stop
+from celery_retrykit.policy.outcomes import BadResult, JobExpired, RetryLater, Snooze, StateError
+from celery_retrykit.redaction import by_name
+from celery_retrykit.stores.failures import Status
+
+
+class AskedRetry(NamedTuple):
+    """A call of `self.retry()`."""
+
+    failure: Failure
+    #: The next message, if the call changed anything in it.
+    envelope: Envelope | None = None
+
+
+class Executor:
+    """Call `admit`, and then `execute` unless that gave an outcome. Meanwhile the job's context is the current one."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.context = job, job.new_context()
+        self.context.mask = Mask(
+            job.runtime.settings, job.policy, self._named_arguments, active_context.get()
+        )
+        self.attempts = Attempts(self.context, job.runtime.settings, job.handler("on_error"))
+        self.has_begun = self.is_in_body = False
+        #: Why the body is not to run, if that is known beforehand.
+        self._obstacle: Failure | AlreadyDone | None = None
+        self._asked: AskedRetry | None = None
+
+    def __enter__(self) -> None:
+        self._token = active_context.set(self.context)
+
+    def __exit__(self, *_: object) -> None:
+        if self.attempts.gate:  # whatever cut the attempt short, its permits go back
+            self.attempts.gate.leave()
+        active_context.reset(self._token)
+
+    def admit(self) -> Held | Deferred | None:
+        """The outcome of a run in which the task is not even called, so that Celery reports nothing."""
+        job, header = self.job, self.job.header
+        if header.not_before and header.not_before > time.time():
+            return Deferred(
+                next=Outgoing(job.envelope.with_headers(header.but(not_before=None)), header.not_before)
+            )
+        if isinstance(header.work, RowToWrite):
+            return Deferred(row=leftovers.carried_row(job))
+        if isinstance(header.work, ResultToReport):
+            return None
+        self._obstacle = self._known_failure()
+        if self._obstacle is None and job.policy.has_guards:
+            gate, answer = admission.pass_guards(job, self.context, self.attempts.listeners)
+            if gate:
+                self.attempts.guard_by(gate)
+            if isinstance(answer, Held):
+                return answer
+            self._obstacle = answer
+        return None
+
+    def execute(self, body: Callable[[], Any]) -> Outcome:
+        """The life of an attempt."""
+        self.has_begun = True
+        if isinstance(work := self.job.header.work, ResultToReport):
+            return leftovers.carried_outcome(self.job, work)
+        if isinstance(done := self._obstacle, AlreadyDone):
+            return self._succeed(
+                self.job.runtime.codec.load_result(done.result.decode()) if done.result else None
+            )
+        failure = done or self._run(body)
+        if isinstance(failure, Outcome):
+            return failure
+        decision = self.attempts.decide(failure, self.job.now(), self._veto)
+        if isinstance(decision, Again):
+            return self._retry(decision, failure)
+        if isinstance(failure.error, BadResult) and self.attempts.accepts(failure):
+            return self._succeed(failure.error.result)
+        return self._give_up(decision, failure)
+
+    def ask_for_retry(self, asked: AskedRetry) -> None:
+        """Note a `self.retry()`. It takes effect once the body is left, however that happens."""
+        self._asked = asked
+        if asked.envelope:
+            self.context.expires = expiry_of(asked.envelope)
+
+    def _known_failure(self) -> Failure | None:
+        job, context = self.job, self.context
+        if job.lost_runs:
+            context.attempt += job.lost_runs - 1
+            return Failure(lost_worker(job.lost_runs), crashed=True, final=Reason.CRASHED)
+        if isinstance(work := job.header.work, CrashToJudge):
+            return Failure(rebuild(work.crash.type, work.crash.message), crashed=True)
+        if context.expires is not None and job.now() > context.expires:
+            error = JobExpired(f"expired at {job.envelope.headers['expires']}, before it could run")
+            return Failure(error, final=Reason.EXPIRED, ran=False)
+        return None
+
+    def _run(self, body: Callable[[], Any]) -> Failure | Outcome:
+        """Run the body, and return its failure, or the outcome if it had none."""
+        if self.job.header.started is None:
+            self.attempts.start()
+        self.is_in_body = True
+        try:
+            try:
+                result = body()
+            finally:
+                self.is_in_body = False
+        except Exception as error:
+            return self._failure_of(error) or self._leave_to_celery(error)
+        if failure := self._granted_retry() or self.attempts.judge(result):
+            return failure
+        if gate := self.attempts.gate:
+            dump = self.job.runtime.codec.dump_result
+            gate.leave(Departure(False, lambda: (dump(result) or "").encode(), self.job.mode.when_final))
+        return self._succeed(result)
+
+    def _failure_of(self, error: Exception) -> Failure | None:
+        """None for a signal that is Celery's to act on."""
+        asked = self._asked.failure if self._asked else None
+        if isinstance(error, Ignore | Reject):
+            # Left to the broker, a requeued message comes back 150 times a second, and a quorum queue drops it.
+            requeues = isinstance(error, Reject) and error.requeue
+            return self._granted_retry() or (Failure(Snooze(1)) if requeues else None)
+        if isinstance(error, Retry):
+            is_sent = error.sig is not None and not error.is_eager
+            return None if is_sent else asked or Failure(error.exc or error, RetryLater())
+        drop_our_frames(error)
+        return asked if asked and asked.error is error else Failure(error)
+
+    def _granted_retry(self) -> Failure | None:
+        """After `self.retry(throw=False)`, Celery would have sent its message whatever the body did next."""
+        return self._asked.failure if self._asked and self._asked.failure.final is None else None
+
+    def _veto(self, again: Again) -> Stop | None:
+        return Stop(Reason.EXHAUSTED) if self.job.is_last_run else None
+
+    def _retry(self, again: Again, failure: Failure) -> Outcome:
+        job, context = self.job, self.context
+        try:
+            dump_state(context.state)
+        except StateError as error:
+            error.__context__ = failure.error
+            return self._give_up(Stop(Reason.NOT_RETRYABLE), Failure(error))
+        self.attempts.retry(again, failure.error)
+        envelope = (self._asked and self._asked.envelope) or job.envelope
+        first_route = job.envelope.route
+        if again.spends_attempt and job.policy.retry_queue and envelope.route == first_route:
+            envelope = replace(envelope, route=route_to(job.policy.retry_queue))
+        header = job.next_header(context, self._state()).but(
+            home=job.header.home or (None if envelope.route == first_route else first_route),
+            held_since=None if again.spends_attempt else job.now(),
+        )
+        envelope = envelope.with_headers(header, retries=context.retry_count, eta=eta_in(again.wait))
+        outgoing = Outgoing(envelope, time.time() + again.wait, "retry" if again.spends_attempt else "snooze")
+        return Retrying(error=failure.error, wait=again.wait, next=outgoing, batch=job.header.batch)
+
+    def _give_up(self, stop: Stop, failure: Failure) -> Outcome:
+        job = self.job
+        error = self.attempts.give_up(stop, failure.error)
+        recovered, result, second_error = (False, None, None) if stop.discard else self._recover(error)
+        row, holds_chord = None, False
+        if stop.discard or job.policy.on_give_up == "discard":
+            row = self._close_row(Status.RECOVERED if recovered else Status.DISCARDED)
+        elif recovered or job.mode.keeps_failures:
+            holds_chord = not recovered and job.policy.hold_chord and workflow.in_chord(job.task)
+            ending = Ending(
+                status=Status.RECOVERED if recovered else Status.FAILED,
+                reason=stop.reason,
+                error=capture(error),
+                recover_error=capture(second_error) if second_error else None,
+                attempts=self.context.attempt - (not failure.ran),
+                holds_chord=holds_chord,
+                linked_ids=workflow.linked_ids(job.envelope),
+            )
+            row = RowChange(ending, job.next_header(self.context, self._state()))
+        self.attempts.close()
+        if recovered:
+            return Succeeded(result=result, error=error, row=row, batch=job.header.batch)
+        return GaveUp(error=error, holds_chord=holds_chord, row=row, batch=job.header.batch)
+
+    def _recover(self, error: BaseException) -> tuple[bool, Any, Exception | None]:
+        """Whether `recover` answered for the job, its answer, and any other error that it raised."""
+        try:
+            recover = self.job.handler("recover")
+            return (True, recover(error), None) if recover else (False, None, None)
+        except Exception as raised:
+            if raised is error:
+                return False, None, None
+            logger.error(
+                "%s[%s]: recover raised %s", self.job.task.name, self.context.task_id, error_line(raised)
+            )
+            return False, None, raised
+
+    def _succeed(self, result: Any) -> Succeeded:
+        self.attempts.succeed()
+        self.attempts.close()
+        return Succeeded(result=result, row=self._close_row(Status.RESOLVED), batch=self.job.header.batch)
+
+    def _leave_to_celery(self, signal: Exception) -> LeftToCelery:
+        if isinstance(signal, Retry):
+            return LeftToCelery(signal=signal)
+        self.attempts.close()
+        row = self._close_row(Status.RESOLVED if isinstance(signal, Ignore) else Status.DISCARDED)
+        return LeftToCelery(signal=signal, row=row, batch=self.job.header.batch)
+
+    def _close_row(self, status: Status) -> RowChange | None:
+        """Only a requeued job has a row to close."""
+        return RowChange(Ending(status=status), self.job.header) if self.job.header.generation else None
+
+    def _state(self) -> str:
+        try:
+            return dump_state(self.context.state)
+        except StateError:
+            return self.job.header.state
+
+    def _named_arguments(self) -> dict[str, Any]:
+        return by_name(parameters_of(self.job.task), *self.job.arguments()) | {
+            "context.state": self.context.state
+        }
+
+
+def lost_worker(runs: int) -> Exception:
+    error: Exception = WorkerLostError(
+        f"The worker died, or lost its connection, during {runs} runs of this job."
+    )
+    return error

@@ -1,0 +1,127 @@
+"""A job as one run finds it, and the mode in which it runs. Nothing here changes during the run."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import UTC
+from functools import partial
+from typing import Any
+
+from celery import Task
+from celery.utils.time import maybe_iso8601, maybe_make_aware
+
+from celery_retrykit.capture import rebuild
+from celery_retrykit.guards.script import GuardState
+from celery_retrykit.jobs.sending import Outgoing
+from celery_retrykit.messages.envelope import Envelope
+from celery_retrykit.messages.header import Header, load_state
+from celery_retrykit.policy.errors import blame
+from celery_retrykit.policy.references import load_function
+from celery_retrykit.policy.retry_policy import RetryContext, RetryPolicy
+from celery_retrykit.runtime import Runtime
+from celery_retrykit.settings import Settings
+
+Arguments = tuple[list[Any], dict[str, Any]]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Mode:
+    """All that differs between a worker, eager mode and a durable function's caller."""
+
+    guards: Mapping[str, GuardState]
+    #: Keeps the job's next message. With None, nothing is published and the waits are skipped.
+    send: Callable[[Outgoing], object] | None
+    #: Guards can hold the job, and its row is committed by itself, later if need be.
+    in_worker: bool = False
+    #: False where a failure goes to the caller as an exception, in place of a row.
+    keeps_failures: bool = True
+    #: Runs a function once the attempt's work is final.
+    when_final: Callable[[Callable[[], None]], None] = lambda action: action()
+    #: False where nothing would read the text of a retry's traceback, which is slow to make.
+    reads_tracebacks: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    runtime: Runtime
+    task: Task
+    envelope: Envelope
+    header: Header
+    policy: RetryPolicy
+    mode: Mode
+    #: The seconds of waiting that were skipped, which the job's clock is ahead by.
+    skipped: float = 0.0
+    #: Set once so many runs of this message have died with their worker that the job must give up.
+    lost_runs: int = 0
+    #: No further run may follow, whatever the policy allows.
+    is_last_run: bool = False
+    #: In eager mode, arguments that have no encoding are passed on as they are.
+    unencoded: Arguments | None = None
+
+    @classmethod
+    def of(cls, runtime: Runtime, task: Task, envelope: Envelope, mode: Mode) -> "Job":
+        return cls(runtime, task, envelope, envelope.header(), policy_of(task, runtime.settings), mode)
+
+    def now(self) -> float:
+        return time.time() + self.skipped
+
+    def arguments(self) -> Arguments:
+        """As they were sent, whatever the body did to them."""
+        return self.unencoded or self.envelope.payload(trusted=True)[:2]
+
+    def handler(self, name: str) -> Callable[[BaseException], Any] | None:
+        """The task's `on_error` or `recover`, as a function of the error alone."""
+        if (handler := handler_of(self.task, name)) is None:
+            return None
+
+        def call(error: BaseException) -> Any:
+            args, kwargs = self.arguments()
+            return handler(error, *args, **kwargs)
+
+        return call
+
+    def new_context(self) -> RetryContext:
+        """Where the job stood when its message was sent."""
+        header, now = self.header, self.now()
+        context = RetryContext(self.policy, self.task.name, header.started or now)
+        context.task_id, context.attempt = self.envelope.task_id, self.envelope.attempt
+        context.expires = expiry_of(self.envelope)
+        context.state = load_state(header.state)
+        context.crashes, context.rule_counts = header.crashes, header.rule_counts
+        context.previous_wait, context.history = header.previous_wait, header.history
+        context.held = header.held + (0 if header.held_since is None else max(now - header.held_since, 0))
+        if header.history:
+            context.last_error = partial(rebuild, header.history[-1].error_type, header.history[-1].message)
+        return context
+
+    def next_header(self, context: RetryContext, state: str) -> Header:
+        """The reverse of `new_context`, once an attempt is over."""
+        return self.header.but(
+            started=context.started,
+            crashes=context.crashes,
+            held=context.held,
+            previous_wait=context.previous_wait,
+            rule_counts=context.rule_counts,
+            history=context.history,
+            state=state,
+            batch=None,
+            ticket=None,
+            not_before=None,
+            work=None,
+        )
+
+
+def expiry_of(envelope: Envelope) -> float | None:
+    expires = envelope.headers.get("expires")
+    return float(maybe_make_aware(maybe_iso8601(expires), UTC).timestamp()) if expires else None
+
+
+def policy_of(task: Task, settings: Settings) -> RetryPolicy:
+    return settings.registry.for_task(task.name, getattr(task, "policy", None))
+
+
+def handler_of(task: Task, name: str) -> Callable[..., Any] | None:
+    if (handler := getattr(task, name, None)) is None:
+        return None
+    with blame(f"Task {task.name!r}", name):
+        return load_function(handler)

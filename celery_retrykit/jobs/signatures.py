@@ -1,0 +1,46 @@
+"""What a task takes, and which of that is secret."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from celery import Task
+
+from celery_retrykit.policy.errors import PolicyError
+from celery_retrykit.redaction import positional_names
+from celery_retrykit.runtime import Runtime
+
+
+def signature_of(task: Task) -> inspect.Signature:
+    """Of the arguments that travel in a message. A durable function gives its own, since `self` does not."""
+    signature: inspect.Signature = (
+        task.durable_signature() if hasattr(task, "durable_signature") else inspect.signature(task.run)
+    )
+    return signature
+
+
+def misfit(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+    """Why the arguments do not fit the task."""
+    signature = signature_of(task)
+    # A durable function fills in the parameters that were added since the job was sent.
+    bind = signature.bind_partial if hasattr(task, "durable_signature") else signature.bind
+    try:
+        bind(*args, **kwargs)
+    except TypeError as error:
+        return str(error)
+    return None
+
+
+@lru_cache(maxsize=1024)
+def parameters_of(task: Task) -> list[str]:
+    return positional_names(signature_of(task))
+
+
+def own_secret_names(runtime: Runtime, task_name: str) -> tuple[str, ...]:
+    """The names that settings and the task's policy add to those that look secret."""
+    own = getattr(runtime.app.tasks.get(task_name), "policy", None)
+    try:
+        return runtime.settings.REDACT + runtime.settings.registry.for_task(task_name, own).redact
+    except PolicyError:
+        return runtime.settings.REDACT

@@ -1,0 +1,1 @@
+"""A job on the wire: its envelope and header, how it is stored, and how it is published."""

@@ -1,0 +1,176 @@
+"""A job's message, exactly as it arrived: its bytes, headers and route."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from celery import Celery
+from celery.utils.saferepr import saferepr
+from kombu import serialization
+
+from celery_retrykit.messages.header import HEADER, Header, Route
+
+PROPERTIES = (
+    "correlation_id",
+    "reply_to",
+    "priority",
+    "delivery_mode",
+    "message_id",
+    "timestamp",
+    "type",
+    "app_id",
+)
+# What a broker adds on the way, and would be wrong on a new message.
+_TRANSIT_HEADERS = (
+    "redelivered",
+    "x-death",
+    "x-first-death",
+    "x-last-death",
+    "x-delivery-count",
+    "x-acquired-count",
+)
+# Decoding these cannot run code.
+_SAFE_CONTENT = ("application/json", "application/x-msgpack")
+# Celery's delayed delivery puts this many binary digits before the routing key.
+_DELAY_DIGITS = 28
+
+
+class UnreadableMessage(ValueError):
+    """A stored message cannot be opened here."""
+
+
+class UnopenedMessage(UnreadableMessage):
+    """Decoding it could run code, so only a worker does."""
+
+
+class NewerFormat(UnreadableMessage):
+    """A later release stored this, and one of its processes has to handle it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Envelope:
+    body: bytes = field(repr=False)
+    content_type: str
+    content_encoding: str
+    headers: dict[str, Any] = field(repr=False)
+    properties: dict[str, Any]
+    route: Route
+    #: How to compress `body` when it is sent.
+    compression: str | None = None
+
+    @classmethod
+    def arrived(
+        cls,
+        app: Celery,
+        body: bytes | str | None,
+        content_type: str | None,
+        content_encoding: str | None,
+        headers: Mapping[str, Any],
+        properties: Mapping[str, Any],
+        delivery_info: Mapping[str, Any],
+        decompressed: bool = True,
+    ) -> "Envelope":
+        kept = {key: value for key, value in headers.items() if not key.startswith(_TRANSIT_HEADERS)}
+        return cls(
+            body.encode(content_encoding or "utf-8") if isinstance(body, str) else bytes(body or b""),
+            content_type or "application/data",
+            content_encoding or "binary",
+            kept,
+            {key: properties[key] for key in PROPERTIES if properties.get(key) is not None},
+            route_of(app, delivery_info.get("exchange") or "", delivery_info.get("routing_key") or ""),
+            kept.pop("compression", None) if decompressed else None,
+        )
+
+    @property
+    def task_id(self) -> str:
+        return str(self.headers.get("id") or "")
+
+    @property
+    def task_name(self) -> str:
+        return str(self.headers.get("task") or "")
+
+    @property
+    def attempt(self) -> int:
+        """The number of the attempt that this message is for, from 1."""
+        with suppress(TypeError, ValueError):
+            return max(int(self.headers.get("retries") or 0), 0) + 1
+        return 1
+
+    def header(self) -> Header:
+        return Header.read(self.headers.get(HEADER), self.task_id)
+
+    def with_headers(self, header: Header | None = None, /, **headers: Any) -> "Envelope":
+        if header:
+            headers[HEADER] = header.dump()
+        return replace(self, headers={**self.headers, **headers})
+
+    def payload(self, trusted: bool = False) -> tuple[list[Any], dict[str, Any], dict[str, Any]]:
+        """A fresh copy of the arguments, keyword arguments and workflow.
+
+        `trusted` is for a process that has decoded this message already; no other opens a pickle.
+        """
+        if not trusted and self.content_type not in _SAFE_CONTENT:
+            raise UnopenedMessage(f"A message of type {self.content_type} is opened only by a worker.")
+        try:
+            data = serialization.loads(
+                self.body, self.content_type, self.content_encoding, accept=[self.content_type]
+            )
+            if isinstance(data, dict):  # Celery's message protocol 1
+                embed = {key: data.get(key) for key in ("callbacks", "errbacks", "chord")}
+                data = data.get("args", ()), data.get("kwargs", {}), embed
+            args, kwargs, embed = data
+            return list(args), dict(kwargs), dict(embed or {})
+        except Exception as error:
+            raise UnreadableMessage(
+                f"The message's body cannot be decoded ({type(error).__name__})."
+            ) from error
+
+    def with_workflow(self, **entries: Any) -> "Envelope":
+        """For a worker: the same message with more in the third part of its body."""
+        args, kwargs, embed = self.payload(trusted=True)
+        serializer = serialization.registry.type_to_name[self.content_type]
+        return replace(self, body=encode((args, kwargs, embed | entries), serializer)[2])
+
+    def with_arguments(
+        self,
+        args: Sequence[Any] | None,
+        kwargs: Mapping[str, Any] | None,
+        trusted: bool = False,
+        serializer: str | None = None,
+    ) -> "Envelope":
+        """The same job with other arguments; None keeps those that it has."""
+        old_args, old_kwargs, embed = self.payload(trusted)
+        args = old_args if args is None else list(args)
+        kwargs = old_kwargs if kwargs is None else dict(kwargs)
+        headers = dict(self.headers)
+        # A repr that is not Celery's own is a mask that the sender chose, and stays.
+        if headers.get("argsrepr") in (saferepr(old_args), saferepr(tuple(old_args))):
+            headers["argsrepr"] = saferepr(tuple(args), 1024)
+        if headers.get("kwargsrepr") == saferepr(old_kwargs):
+            headers["kwargsrepr"] = saferepr(kwargs, 1024)
+        serializer = serializer or serialization.registry.type_to_name[self.content_type]
+        content_type, encoding, body = encode((args, kwargs, embed), serializer)
+        return replace(self, body=body, content_type=content_type, content_encoding=encoding, headers=headers)
+
+
+def encode(value: object, serializer: str) -> tuple[str, str, bytes]:
+    content_type, encoding, data = serialization.dumps(value, serializer)
+    return content_type, encoding, data.encode(encoding) if isinstance(data, str) else data
+
+
+def route_of(app: Celery, exchange: str, routing_key: str) -> Route:
+    """The route of a message that was delivered with this exchange and routing key."""
+    queues = list(app.amqp.queues.values()) if exchange else []
+    if exchange.startswith("celery_delayed_"):
+        routing_key = routing_key.split(".", _DELAY_DIGITS)[-1]
+        name = next((queue.name for queue in queues if queue.routing_key == routing_key), routing_key)
+        return Route(routing_key=name, queue=name)
+    bound = [queue for queue in queues if queue.exchange and queue.exchange.name == exchange]
+    exact = [queue for queue in bound if queue.routing_key == routing_key]
+    name = next((queue.name for queue in exact + bound), routing_key)
+    return Route(exchange=exchange, routing_key=routing_key, queue=name)
+
+
+def route_to(queue: str) -> Route:
+    return Route(routing_key=queue, queue=queue)

@@ -1,0 +1,125 @@
+"""The `retrykit` header: what a job carries from one attempt to the next, as one JSON string."""
+
+import json
+from contextlib import suppress
+from typing import Annotated, Any, Self
+from uuid import uuid4
+
+from kombu.utils import json as kombu_json
+from pydantic import Field, ValidationError
+
+from celery_retrykit.capture import digest, message_of
+from celery_retrykit.messages.work import HeaderPart, Work
+from celery_retrykit.policy.outcomes import StateError
+from celery_retrykit.policy.progress import Attempt
+
+HEADER = "retrykit"
+HEADER_FORMAT = 1
+STATE_LIMIT = 16 * 1024
+
+
+class Route(HeaderPart):
+    exchange: str = ""
+    routing_key: str = ""
+    queue: str = ""
+
+
+class Header(HeaderPart):
+    v: int = HEADER_FORMAT
+    job: Annotated[str, Field(pattern=r"^[0-9A-Za-z]{1,32}$", default_factory=lambda: uuid4().hex)]
+    #: Ties the header to its message, since some code copies a task's headers to the tasks that it sends.
+    task: str = ""
+    generation: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    #: The paced requeue that waits to hear of this job's first attempt.
+    batch: str | None = None
+    started: float | None = None
+    crashes: int = 0
+    held: float = 0.0
+    held_since: float | None = None
+    #: The job's place in the queues of guards, until it has run.
+    ticket: float | None = None
+    previous_wait: float = 0.0
+    rule_counts: tuple[int, ...] = ()
+    history: tuple[Attempt, ...] = ()
+    #: `context.state`, in kombu's JSON.
+    state: str = "{}"
+    #: Where the job was first sent, once a retry has moved it.
+    home: Route | None = None
+    #: Set when a wait could not be parked, and passes in short hops on the broker instead.
+    not_before: float | None = None
+    work: Annotated[Work | None, Field(alias="verdict")] = None
+
+    @classmethod
+    def read(cls, raw: object, task_id: str) -> "Header":
+        """The header of a message. Whatever is missing or unreadable starts afresh."""
+        header = cls._parse(raw) if isinstance(raw, str | bytes) else None
+        task = tie(task_id)
+        return header if header and header.task == task else cls.model_validate({"task": task})
+
+    @classmethod
+    def _parse(cls, raw: str | bytes) -> "Header | None":
+        try:
+            return cls.model_validate_json(raw)
+        except ValidationError as error:
+            unreadable = {problem["loc"][0] for problem in error.errors() if problem["loc"]}
+        with suppress(ValueError, AttributeError):
+            fields = json.loads(raw)
+            unread = {key: fields.pop(key) for key in unreadable if key in fields}
+            header = _PartlyRead.model_validate(fields)
+            return header.but(unread=unread) if header.v > HEADER_FORMAT else header
+        return None
+
+    def dump(self) -> str:
+        rest = self.model_dump_json(by_alias=True, exclude_defaults=True, exclude={"v"})
+        return f'{{"v":{self.v},{rest[1:]}'
+
+    def afresh(self, **fields: Any) -> "Header":
+        """For a requeue: the same job and state, with no attempts behind it."""
+        kept = {"v": self.v, "job": self.job, "task": self.task, "state": self.state}
+        return Header.model_validate((self.model_extra or {}) | kept).but(**fields)
+
+
+class _PartlyRead(Header):
+    """A later release's header. What could not be read is passed on, until this release sets that field."""
+
+    unread: Annotated[dict[str, Any], Field(exclude=True)] = {}
+
+    def but(self, **changes: Any) -> Self:
+        fields = Header.model_fields
+        changed = {fields[name].alias or name for name in changes if name in fields}
+        unread = {key: value for key, value in self.unread.items() if key not in changed}
+        return super().but(**{"unread": unread, **changes})
+
+    def dump(self) -> str:
+        return json.dumps(self.unread | json.loads(super().dump()), separators=(",", ":"))
+
+
+def tie(task_id: str) -> str:
+    return digest(task_id)[:16]
+
+
+def first_header(task_id: str) -> str:
+    """The header of a new job."""
+    return f'{{"v":{HEADER_FORMAT},"job":"{uuid4().hex}","task":"{tie(task_id)}"}}'
+
+
+def dump_state(state: dict[str, Any]) -> str:
+    if not state:
+        return "{}"
+    try:
+        text: str = kombu_json.dumps(state, separators=(",", ":"))
+        kombu_json.loads(text)
+    except Exception as error:
+        raise StateError(
+            f"context.state holds something that JSON cannot: {message_of(error, 200)}"
+        ) from error
+    if len(text) > STATE_LIMIT:
+        raise StateError(
+            f"context.state takes {len(text):,} bytes, and the limit is {STATE_LIMIT:,} (16 KiB). "
+            "Keep large values elsewhere, and their key in the state."
+        )
+    return text
+
+
+def load_state(text: str) -> dict[str, Any]:
+    return {} if text == "{}" else dict(kombu_json.loads(text))

@@ -1,0 +1,57 @@
+"""A stored job's arguments, for people to read and to change."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from celery_retrykit.jobs.signatures import misfit, own_secret_names, parameters_of
+from celery_retrykit.messages.envelope import Envelope
+from celery_retrykit.redaction import Redactor, by_name
+from celery_retrykit.runtime import Runtime
+from celery_retrykit.stores.failures import Row
+
+#: An argument whose name nobody knows may be a secret.
+_UNNAMED = "#*"
+
+
+class Arguments:
+    """Raises UnreadableMessage for a message that only a worker may open."""
+
+    def __init__(self, runtime: Runtime, row: Row, envelope: Envelope) -> None:
+        self.runtime, self.row, self.envelope = runtime, row, envelope
+        self.args, self.kwargs, self.workflow = envelope.payload()
+        self.task = runtime.app.tasks.get(envelope.task_name)
+        self.parameters = row.parameters or (parameters_of(self.task) if self.task else [])
+        self.named = by_name(self.parameters, self.args, self.kwargs)
+
+    @cached_property
+    def redactor(self) -> Redactor:
+        """By the names that were secret when the job failed, and those that are now."""
+        now = own_secret_names(self.runtime, self.envelope.task_name)
+        return self.runtime.settings.redactor([_UNNAMED, *self.row.redact, *now]).learn(self.named)
+
+    @cached_property
+    def masked(self) -> dict[str, Any]:
+        return dict(self.redactor.value(self.named))
+
+    def split(self, named: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The reverse of `named`: what was sent by position stays so, as far as it is still there."""
+        kwargs, args = dict(named), []
+        for name in list(self.named)[: len(self.args)]:
+            if name not in kwargs:
+                break
+            args.append(kwargs.pop(name))
+        return args, kwargs
+
+    def misfit(self) -> str | None:
+        """Why the arguments do not fit the task, as far as this process can tell."""
+        return misfit(self.task, self.args, self.kwargs) if self.task else None
+
+    def changed_in(self, other: "Arguments") -> Sequence[str]:
+        missing = object()
+        names = self.named | other.named
+        return [
+            name
+            for name in names
+            if repr(self.named.get(name, missing)) != repr(other.named.get(name, missing))
+        ]

@@ -1,0 +1,22 @@
+"""How many jobs wait, for the console and the metrics."""
+
+import time
+from typing import NamedTuple
+
+from celery_retrykit.runtime import Runtime
+
+
+class Backlog(NamedTuple):
+    #: Parked until their next run.
+    waiting: int
+    #: Parked until a guard releases them.
+    held: int
+    #: The seconds by which the longest due job is overdue.
+    lateness: float
+
+
+def measure_backlog(runtime: Runtime) -> Backlog:
+    held = runtime.redis_parking.count_held() if runtime.redis_parking else 0
+    soonest = [job.due for store in runtime.parking if (job := next(store.waiting(), None))]
+    lateness = max([0.0, *(time.time() - due for due in soonest)])
+    return Backlog(max(sum(store.count() for store in runtime.parking) - held, 0), held, lateness)

@@ -1,0 +1,75 @@
+"""Breakers, for code that wants to see them or force them."""
+
+from celery import Celery
+
+from celery_retrykit.execution.job import policy_of
+from celery_retrykit.guards.breaker import announce_change
+from celery_retrykit.guards.breaker_status import BreakerStatus, statuses
+from celery_retrykit.guards.gate import key_text
+from celery_retrykit.guards.script import guard_id
+from celery_retrykit.policy.errors import PolicyError, brief, suggest
+from celery_retrykit.policy.listeners import BreakerChange
+from celery_retrykit.policy.retry_policy import RetryPolicy
+from celery_retrykit.runtime import Runtime, get_runtime
+from celery_retrykit.task.protection import protected_tasks
+from celery_retrykit.text import one_line
+
+
+def breakers(app: Celery | None = None) -> list[BreakerStatus]:
+    """The breakers in Redis that have seen a failure lately, or were forced; those that are not closed first."""
+    guards = get_runtime(app).redis_guards
+    found = statuses(guards.breaker) if guards else ()
+    return sorted(
+        found, key=lambda status: (status.state == "closed", -status.held, status.name, status.key or "")
+    )
+
+
+def force_breaker(
+    name: str, state: str, key: object = None, *, by: str = "", app: Celery | None = None
+) -> None:
+    """Open a breaker until it is closed by hand (`state="open"`), or close it and let it work (`"closed"`)."""
+    if state not in ("open", "closed"):
+        raise ValueError(f"The state must be 'open' or 'closed', not {brief(state)}.")
+    runtime, text = get_runtime(app), key_text(key)
+    policies = policies_by_breaker(runtime).get(name, [])
+    if policies and all((p.breaker and p.breaker.key is None) != (text is None) for p in policies):
+        raise PolicyError(
+            f"The breaker {name!r} {'has one for each key, so give the key' if text is None else 'has no keys'}."
+        )
+    force(
+        runtime, guard_id("breaker", name, text), one_line(name, 140), text and one_line(text, 100), state, by
+    )
+
+
+def force(runtime: Runtime, id_: str, name: str, key: str | None, state: str, by: str) -> None:
+    answer = (runtime.guards or runtime.local_guards)["breaker"].call(
+        "force", id_, state=state, name=name, key=key
+    )
+    if answer.change:
+        own = {
+            id(listener): listener
+            for p in policies_by_breaker(runtime).get(name, ())
+            for listener in p.listeners
+        }
+        announce_change(
+            BreakerChange(name, key, *answer.change), [*runtime.settings.listeners, *own.values()], by
+        )
+
+
+def check_breaker_name(runtime: Runtime, name: str) -> None:
+    known = {*policies_by_breaker(runtime), *(status.name for status in breakers(runtime.app))}
+    if name not in known:
+        raise PolicyError(
+            f"No breaker is named {brief(name)}. {suggest(name, known) if known else ''}".strip()
+        )
+
+
+def policies_by_breaker(runtime: Runtime) -> dict[str, list[RetryPolicy]]:
+    """The policies that this process knows, under the name of their breaker."""
+    registry, found = runtime.settings.registry, {}  # type: ignore[var-annotated]
+    named = [(None, registry.named(name)) for name in registry.policies]
+    by_task = [(task.name, policy_of(task, runtime.settings)) for task in protected_tasks(runtime.app)]
+    for default_name, policy in named + by_task:
+        if policy.breaker and (name := policy.breaker.name or default_name):
+            found.setdefault(name, []).append(policy)
+    return found

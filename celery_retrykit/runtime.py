@@ -1,0 +1,156 @@
+"""Everything that retrykit needs for one Celery app: its settings, stores and publisher."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any, Protocol
+
+from celery import Celery, current_app
+
+from celery_retrykit.guards.kinds import RedisGuards, local_guards
+from celery_retrykit.guards.script import GuardState
+from celery_retrykit.messages.broker import Broker
+from celery_retrykit.messages.codec import Codec
+from celery_retrykit.messages.publisher import Publisher
+from celery_retrykit.policy.errors import PolicyError
+from celery_retrykit.settings import Settings, get_settings
+from celery_retrykit.stores import redis_client
+from celery_retrykit.stores.batches import BatchStore
+from celery_retrykit.stores.failures import FailureStore
+from celery_retrykit.stores.parking import Counters, ParkingStore
+from celery_retrykit.stores.redis_batches import RedisBatches
+from celery_retrykit.stores.redis_failures import RedisFailures
+from celery_retrykit.stores.redis_parking import RedisCounters, RedisParking
+
+
+class Database(Protocol):
+    """What the Django app gives the core."""
+
+    alias: str
+
+    @property
+    def failures(self) -> FailureStore: ...
+    @property
+    def parking(self) -> ParkingStore: ...
+    @property
+    def counters(self) -> Counters: ...
+    @property
+    def batches(self) -> BatchStore: ...
+
+    #: For the console's chart. Does no I/O.
+    count_retry: Callable[[], None]
+
+    def duties(self) -> dict[str, Callable[[], float]]:
+        """What the app adds to a dispatcher's work."""
+
+    def own_transaction(self) -> AbstractContextManager[None]:
+        """Makes writes durable at once, whatever state a task has left its connection in."""
+
+    def closer(self) -> Callable[[], None]:
+        """A function that closes the calling thread's connection, from any thread."""
+
+    def unapplied_migrations(self) -> list[str]: ...
+
+
+_database_for: Callable[[Settings], Database] | None = None
+
+
+def use_database(factory: Callable[[Settings], Database]) -> None:
+    global _database_for
+    _database_for = factory
+
+
+class Runtime:
+    def __init__(self, app: Celery, settings: Settings, publisher: Publisher) -> None:
+        self.app = app
+        self.settings = settings
+        self.publisher = publisher
+        self.codec = Codec(app)
+        self.database_for = _database_for
+
+    @property
+    def broker(self) -> Broker:
+        return self.publisher.broker
+
+    @cached_property
+    def database(self) -> Database | None:
+        return self.database_for(self.settings) if self.database_for else None
+
+    @cached_property
+    def redis(self) -> redis_client.Client | None:
+        if self.settings.REDIS_URL:
+            return redis_client.from_url(self.settings.REDIS_URL)
+        return redis_client.from_broker(self.broker.connection) if self.broker.is_redis else None
+
+    @cached_property
+    def prefix(self) -> str:
+        shared = self.app.conf.broker_transport_options.get("global_keyprefix", "")
+        return self.settings.KEY_PREFIX or f"{shared}retrykit:{self.app.main or 'celery'}"
+
+    @cached_property
+    def failures(self) -> FailureStore | None:
+        if self.database:
+            return self.database.failures
+        return RedisFailures(self.redis, self.prefix) if self.redis else None
+
+    @cached_property
+    def batches(self) -> BatchStore:
+        failures = self.need_failures()
+        if isinstance(failures, RedisFailures):
+            return RedisBatches(failures, self.prefix)
+        assert self.database
+        return self.database.batches
+
+    def own_transaction(self) -> AbstractContextManager[None]:
+        return self.database.own_transaction() if self.database else nullcontext()
+
+    @cached_property
+    def redis_parking(self) -> RedisParking | None:
+        return RedisParking(self.redis, self.prefix) if self.redis else None
+
+    @cached_property
+    def parking(self) -> list[ParkingStore]:
+        """Every store that may hold parked jobs, the chosen one first. The other takes over in an outage."""
+        stores = [self.redis_parking, self.database.parking if self.database else None]
+        if self.settings.PARKING == "database":
+            stores.reverse()
+        return [store for store in stores if store is not None]
+
+    @cached_property
+    def counters(self) -> Counters | None:
+        if self.database and (self.settings.PARKING == "database" or not self.redis):
+            return self.database.counters
+        return RedisCounters(self.redis, self.prefix) if self.redis else None
+
+    @cached_property
+    def redis_guards(self) -> RedisGuards | None:
+        return RedisGuards(self.redis_parking, self.prefix) if self.redis_parking else None
+
+    @property
+    def guards(self) -> Mapping[str, GuardState]:
+        """Those that all processes share; none without Redis."""
+        return self.redis_guards.by_kind if self.redis_guards else {}
+
+    @cached_property
+    def local_guards(self) -> dict[str, GuardState]:
+        return local_guards()
+
+    def need_failures(self) -> FailureStore:
+        if self.failures is None:
+            raise PolicyError(f"there is nowhere to store failed jobs. {HOW_TO_STORE}")
+        return self.failures
+
+
+HOW_TO_STORE = "Add 'django_retrykit' to INSTALLED_APPS, or set REDIS_URL in retrykit's settings."
+
+
+def get_runtime(app: Celery | None = None) -> Runtime:
+    real: Any = (app or current_app).amqp.app  # the app itself, where a proxy was given
+    settings = get_settings(real)
+    runtime: Runtime | None = getattr(real, "retrykit_runtime", None)
+    if runtime is None or runtime.settings is not settings or runtime.database_for is not _database_for:
+        # The publisher outlives a change of settings, so that its connections do.
+        runtime = real.retrykit_runtime = Runtime(
+            real, settings, runtime.publisher if runtime else Publisher(real)
+        )
+    return runtime

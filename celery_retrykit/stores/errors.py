@@ -1,0 +1,26 @@
+"""Telling an outage of a server, which will pass, from its refusal of one request, which will not."""
+
+import sqlite3
+
+import redis
+
+_REDIS_OUTAGES = (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError, redis.OutOfMemoryError)
+# Connection, read-only transaction, sign-in, deadlock, resources, lock, shutdown or timeout, and I/O.
+_POSTGRESQL_OUTAGES = ("08", "25006", "28", "40", "53", "55", "57", "58")
+# Disk or table full, too many connections, sign-in, shutdown, lock, deadlock, read-only, killed, timeout.
+# The client's own errors, from 2000 to 2999, are about its connection.
+_MYSQL_OUTAGES = {1021, 1114, 1040, 1045, 1053, 1205, 1213, 1290, 1792, 1836, 1317, 1927, 1969, 3024, 4031}
+_SQLITE_OUTAGES = ("BUSY", "LOCKED", "FULL", "IOERR", "CANTOPEN", "READONLY", "NOMEM")
+
+
+def is_outage(error: BaseException) -> bool:
+    if isinstance(error, (OSError, *_REDIS_OUTAGES)):
+        return True
+    cause = error.__cause__ or error  # Django wraps the error of the database's driver
+    if isinstance(cause, sqlite3.Error):
+        return getattr(cause, "sqlite_errorname", "").removeprefix("SQLITE_").startswith(_SQLITE_OUTAGES)
+    if state := getattr(cause, "pgcode", None) or getattr(getattr(cause, "diag", None), "sqlstate", None):
+        return str(state).startswith(_POSTGRESQL_OUTAGES)
+    if type(error).__name__ == "OperationalError" and cause.args and isinstance(code := cause.args[0], int):
+        return code in _MYSQL_OUTAGES or 2000 <= code < 3000
+    return type(error).__name__ in ("OperationalError", "InterfaceError")

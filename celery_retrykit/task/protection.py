@@ -1,0 +1,79 @@
+"""Which tasks retrykit looks after, and how a call of one reaches the run that waits for it."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakSet
+
+from celery import Celery, Task, signals
+from celery.exceptions import Retry
+from celery.utils.imports import symbol_by_name
+
+from celery_retrykit.execution.run import active_run
+from celery_retrykit.policy.context import active_context
+from celery_retrykit.policy.retry_policy import RetryContext, RetryPolicy
+
+_ONCE = RetryPolicy(max_attempts=1)
+_intercepted: WeakSet[type[Task]] = WeakSet()
+
+
+def is_protected(task: Task | type[Task]) -> bool:
+    """With RetryTask as an app's `task_cls`, Celery's own tasks derive from it too, and must stay as they are."""
+    return getattr(task, "retries_by_policy", False) and not (task.name or "").startswith("celery.")
+
+
+def protected_tasks(app: Celery) -> list[Task]:
+    return [task for _, task in sorted(app.tasks.items()) if is_protected(task)]
+
+
+def install(app: Celery) -> None:
+    """Add retrykit's steps to the app's workers. They are imported only when one starts."""
+    app.steps["worker"].add("celery_retrykit.bootsteps:Preflight")
+    app.steps["consumer"].add("celery_retrykit.bootsteps:Services")
+    signals.worker_process_init.connect(_prepare_child)
+
+
+def _prepare_child(**_: Any) -> None:
+    """A child that is spawned, and not forked, inherits nothing from the bootsteps."""
+    symbol_by_name("celery_retrykit.worker.protected_tasks:attach_in_child")()
+
+
+def intercept_calls(cls: type[Task]) -> None:
+    """Make the outermost `__call__` of the class the attempt of the run that is waiting for it.
+
+    A mixin's `__call__` thus runs inside the attempt. Around it, the mixin's transaction would roll the row back.
+    """
+    # Once for each class, so that what Sentry has put around it since stays outside, and sees only the outcome.
+    if cls in _intercepted:
+        return
+    _intercepted.add(cls)
+    own = vars(cls).get("__call__")
+    if getattr(cls.__call__, "is_an_attempt", None) is cls.__call__:
+        return
+
+    def attempt(self: Task, /, *args: Any, **kwargs: Any) -> Any:
+        call = own.__get__(self) if own else super(cls, self).__call__
+        run, body = active_run.get(), functools.partial(call, *args, **kwargs)
+        if run is None or run.executor.has_begun or run.job.task.name != self.name:
+            return _call_directly(self, body)
+        try:
+            return run.tell_celery(run.attempt(body))
+        except Retry as signal:
+            # Celery formats and copies every frame, and those between here and the signal say nothing.
+            signal.__traceback__ = None
+            raise
+
+    # It names itself, since a decorator around it would copy a plain flag.
+    attempt.is_an_attempt = cls.__call__ = attempt  # type: ignore[attr-defined]
+
+
+def _call_directly(task: Task, body: Callable[[], Any]) -> Any:
+    """One attempt with no policy, in which `current_context()` still works."""
+    if active_context.get() is not None:
+        return body()
+    token = active_context.set(RetryContext(_ONCE, task.name, time.time()))
+    try:
+        return body()
+    finally:
+        active_context.reset(token)

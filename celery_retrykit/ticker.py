@@ -1,0 +1,95 @@
+"""Background threads in a worker's main process, which forks while they run."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from celery_retrykit.log import warn_rarely
+from celery_retrykit.runtime import Runtime
+
+#: Does a bounded piece of work, and returns the seconds until it should be called again.
+Duty = Callable[[], float]
+
+_AFTER_ERROR = 1.0
+#: How long a fork, or a shutdown, waits for a tick that hangs.
+_PATIENCE = 5.0
+
+_running: list["Ticker"] = []
+_paused: list["Ticker"] = []
+
+
+class Ticker:
+    """Calls its duties until it is stopped. A thread, since the worker's timer stands still during a solo task."""
+
+    def __init__(self, runtime: Runtime, duties: dict[str, Duty]) -> None:
+        self.runtime, self.duties = runtime, duties
+        self.lock = threading.Lock()
+        self.close_database: Callable[[], None] = lambda: None
+        self._wake = threading.Event()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._loop, name=f"retrykit: {', '.join(duties)}", daemon=True)
+
+    def start(self) -> None:
+        _running.append(self)
+        self._thread.start()
+
+    @property
+    def is_running(self) -> bool:
+        return self in _running
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def stop(self) -> None:
+        if self.is_running:
+            self._stopped = True
+            self._wake.set()
+            self._thread.join(_PATIENCE)
+            _running.remove(self)
+
+    def _loop(self) -> None:
+        with self.lock:
+            if self.runtime.database:
+                self.close_database = self.runtime.database.closer()
+        due = dict.fromkeys(self.duties, 0.0)
+        while not self._stopped:
+            self._wake.clear()
+            name = min(due, key=due.__getitem__)
+            pause = self._call(name)
+            due[name] = time.monotonic() + pause
+            if not self._stopped:
+                # Never no time at all, so that a fork can take the lock.
+                self._wake.wait(max(min(due.values()) - time.monotonic(), 0.001))
+        self.close_database()
+
+    def _call(self, name: str) -> float:
+        with self.lock:
+            try:
+                return self.duties[name]()
+            except Exception as error:
+                warn_rarely(f"Cannot do the background work on {name}; it is tried each second", error)
+                self.close_database()
+                return _AFTER_ERROR
+
+
+def _pause() -> None:
+    """A child must inherit no lock that a tick holds, and no open database connection."""
+    for ticker in list(_running):
+        if ticker.lock.acquire(timeout=_PATIENCE):
+            _paused.append(ticker)
+            ticker.close_database()
+
+
+def _resume() -> None:
+    while _paused:
+        _paused.pop().lock.release()
+
+
+def _forget() -> None:
+    _paused.clear()
+    _running.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_forget)

@@ -1,0 +1,132 @@
+"""All that retrykit changes in a worker.
+
+A patch's module has `probe()`, which raises if a part of Celery or kombu that it relies on has moved, and
+`install(worker)`. The modules are imported late, so that a name that has moved fails a probe, and not an import.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import celery
+import kombu
+
+from celery_retrykit.log import error_line
+from celery_retrykit.policy.errors import PolicyError, brief, suggest
+from celery_retrykit.runtime import Runtime, get_runtime
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    module: str
+    #: What it changes, and why.
+    reason: str
+    #: What is lost when DISABLE names it. None if retrykit cannot work without it.
+    without: str | None
+    applies: Callable[[Runtime], bool] = lambda runtime: True
+
+    def load(self) -> Any:
+        return import_module(f"celery_retrykit.worker.{self.module}")
+
+    def problem(self) -> PolicyError | None:
+        try:
+            self.load().probe()
+        except Exception as error:
+            fix = "Upgrade retrykit, or go back to a Celery and kombu that it supports."
+            if self.without:
+                fix += f" Or add {self.name!r} to DISABLE; then {self.without}."
+            versions = f"Celery {celery.__version__} and kombu {kombu.__version__}"
+            return PolicyError(
+                f"does not fit {versions} ({error_line(error)}). {fix}", owner=f"Patch {self.name!r}"
+            )
+        return None
+
+
+PATCHES = (
+    Patch(
+        "protected-tasks",
+        "protected_tasks",
+        "Wraps each RetryTask's tracer and Request, because Celery acknowledges a message whatever goes wrong",
+        None,
+    ),
+    Patch(
+        "redis-fetch",
+        "redis_fetch",
+        "Takes each message with a script, because kombu's BRPOP has it in the worker's memory alone for a moment",
+        "a worker that dies as it fetches loses that job",
+        lambda runtime: runtime.broker.emulates_acks,
+    ),
+    Patch(
+        "redis-acks",
+        "redis_acks",
+        "Keeps a live worker's messages hidden, and settles them after an outage, which kombu does not",
+        "a run that outlasts the visibility timeout is repeated, and a worker can exit when Redis stops",
+        lambda runtime: runtime.broker.emulates_acks,
+    ),
+    Patch(
+        "redis-client",
+        "redis_client",
+        "Keeps one Redis client for each channel, because kombu makes one for each command",
+        "each retry and each acknowledgement costs more CPU",
+        lambda runtime: runtime.broker.is_redis,
+    ),
+    Patch(
+        "unknown-messages",
+        "unknown_messages",
+        "Replaces five handlers of the consumer, because they drop a message that no task can take",
+        "an unknown task's message, or an undecodable one, gets no row",
+        lambda runtime: runtime.failures is not None,
+    ),
+    Patch(
+        "revoke",
+        "revokes",
+        "Wraps the revoke and terminate commands, because they reach only the jobs that a worker holds",
+        "a revoked job stays parked, and runs if the workers have restarted by then",
+    ),
+    Patch(
+        "pool-flush",
+        "running_jobs",
+        "Wraps the prefork pool's flush, because Celery 5.5 forgets running jobs when it loses the broker",
+        "on Celery 5.5 those jobs stay unacknowledged until the worker stops",
+    ),
+    Patch(
+        "gc-freeze",
+        "memory",
+        "Calls gc.freeze() before the first fork, because a full collection unshares the imported modules",
+        "each prefork process grows by about 20 MiB once jobs fail",
+    ),
+)
+
+
+def relevant(runtime: Runtime) -> list[Patch]:
+    return [patch for patch in PATCHES if patch.applies(runtime)]
+
+
+def active(runtime: Runtime) -> list[Patch]:
+    return [patch for patch in relevant(runtime) if is_on(runtime, patch.name)]
+
+
+def is_on(runtime: Runtime, name: str) -> bool:
+    return name not in runtime.settings.DISABLE
+
+
+def problems(app: celery.Celery) -> list[PolicyError]:
+    """What is wrong with DISABLE, and which patches do not fit. The other settings must be right."""
+    runtime, optional = get_runtime(app), [patch.name for patch in PATCHES if patch.without]
+    found = [problem for patch in active(runtime) if (problem := patch.problem())]
+    for name in sorted(set(runtime.settings.DISABLE) - set(optional)):
+        is_needed = any(patch.name == name for patch in PATCHES)
+        why = (
+            "is what makes a RetryTask retry." if is_needed else f"is not a patch. {suggest(name, optional)}"
+        )
+        found.append(PolicyError(f"{brief(name)} {why}", "DISABLE", "RETRYKIT"))
+    return found
+
+
+def speed_up_publishing(runtime: Runtime) -> None:
+    """The one patch that a dispatcher with no worker has a use for."""
+    for patch in active(runtime):
+        if patch.name == "redis-client" and not patch.problem():
+            runtime.publisher.prepare_channel = patch.load().keep_one_client

@@ -1,0 +1,77 @@
+"""The plainest parking store and counters. The shared suites run on them, as a model of the real ones."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from celery_retrykit.stores.parking import Parked
+
+
+class MemoryParking:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._jobs: dict[str, Parked] = {}
+        self._leases: dict[str, float] = {}
+
+    def park(self, job: Parked, wait: float) -> None:
+        with self._lock:
+            self._jobs[job.key] = replace(job, due=time.time() + wait)
+            self._leases.pop(job.key, None)
+
+    def lease(self, limit: int, seconds: float) -> list[Parked]:
+        with self._lock:
+            due = [job.key for job in self.waiting() if job.due <= time.time()][:limit]
+            return [job for key in due if (job := self.claim(key, seconds))]
+
+    def claim(self, key: str, seconds: float) -> Parked | None:
+        with self._lock:
+            if key not in self._jobs or self._is_leased(key):
+                return None
+            self._leases[key] = time.time() + seconds
+            return self._jobs[key]
+
+    def release(self, jobs: Sequence[Parked], wait: float) -> None:
+        with self._lock:
+            for job in filter(self._is_current, jobs):
+                self.park(self._jobs[job.key], wait)
+
+    def remove(self, jobs: Sequence[Parked]) -> None:
+        with self._lock:
+            for job in filter(self._is_current, jobs):
+                del self._jobs[job.key]
+                self._leases.pop(job.key, None)
+
+    def keys(self, prefix: str) -> list[str]:
+        return [key for key in list(self._jobs) if key.startswith(prefix)]
+
+    def waiting(self) -> Iterator[Parked]:
+        jobs = sorted(self._jobs.values(), key=lambda job: job.due)
+        return (replace(job, message=b"") for job in jobs if not self._is_leased(job.key))
+
+    def count(self) -> int:
+        return len(self._jobs)
+
+    def _is_leased(self, key: str) -> bool:
+        return self._leases.get(key, 0) > time.time()
+
+    def _is_current(self, job: Parked) -> bool:
+        return job.key in self._jobs and self._jobs[job.key].token == job.token
+
+
+class MemoryCounters:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._marks: dict[str, tuple[int, float]] = {}
+
+    def bump(self, key: str, ttl: float) -> int:
+        with self._lock:
+            count = self._marks[key][0] + 1 if self.present([key]) else 1
+            self._marks[key] = count, time.time() + ttl
+            return count
+
+    def present(self, keys: Sequence[str]) -> set[str]:
+        return {key for key in keys if self._marks.get(key, (0, 0))[1] > time.time()}
+
+    def clear(self, key: str) -> None:
+        self._marks.pop(key, None)
