@@ -15,6 +15,10 @@ def fail_then_succeed(retries: int, failures: int) -> None:
     counters.incr("done")
 
 
+def fail() -> None:
+    raise OSError("down")
+
+
 def fail_and_count() -> None:
     counters.incr("done")
     raise OSError("later")

@@ -14,7 +14,7 @@ from celery_retrykit.jobs.sending import Outgoing
 from celery_retrykit.messages.compose import compose
 from celery_retrykit.stores.parking import Parked
 from celery_retrykit.stores.redis_parking import LUA_PARKING, label_of
-from celery_retrykit.ticker import Ticker
+from celery_retrykit.ticker import Ticker, stop
 from celery_retrykit.worker.patches import speed_up_publishing
 from tests import tasks
 from tests.support import ledger, servers
@@ -37,7 +37,7 @@ def fill(site: Site, job: Parked) -> None:
     if not site.runtime.database:
         for start in range(0, LATER, 10_000):
             site.runtime.redis.eval(
-                FILL_REDIS, 6, *site.runtime.redis_parking.redis_keys, start, label_of(job), job.message
+                FILL_REDIS, 7, *site.runtime.redis_parking.redis_keys, start, label_of(job), job.message
             )
         return
     site.runtime.parking[0].park(job, 9000)
@@ -71,8 +71,7 @@ def lateness_ms(site: Site, job: Parked) -> list[float]:
         site.runtime.parking[0].park(replace(job, key=uuid4().hex), due - time.time())
         site.runtime.redis.brpop(site.queue)
         late.append(1000 * (time.time() - due))
-    for ticker in tickers:
-        ticker.stop()
+    stop(tickers)
     return late
 
 

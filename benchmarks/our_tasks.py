@@ -21,6 +21,8 @@ for guard, options in GUARDS.items():
     define(f"work.{guard}", work, True, **{guard: options})
 define("work.once", work, True, idempotency={"key": "failures"})
 define("wait", bodies.fail_and_count, backoff=3000)
+define("give_up", bodies.fail, max_attempts=1)
+define("put_off", bodies.fail, backoff=3000)
 define("fresh", bodies.note_start)
 define("call", bodies.call_partner, max_attempts=4, backoff=1, breaker={"key": "partner", "open_for": "2s"})
 define("occupy", bodies.occupy, concurrency={"limit": 3})

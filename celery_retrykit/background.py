@@ -14,23 +14,27 @@ _DATABASE_POLL = 0.5
 def duties(runtime: Runtime) -> list[dict[str, Duty]]:
     """The dispatcher's work by name, in a group for each thread.
 
-    The groups keep one store's outage, or a slow mail server, from delaying the rest. There are no more of them
-    because each thread keeps a database connection.
+    The groups keep one table's lock, one store's outage or a slow mail server from delaying the rest.
     """
-    on_redis: dict[str, Duty] = {}
-    urgent: dict[str, Duty] = {}
-    chores: dict[str, Duty] = {}
+    groups: list[dict[str, Duty]] = []
     if (parking := runtime.redis_parking) and (guards := runtime.redis_guards):
-        on_redis = {
-            "guards": lambda: 0 if guards.tick() else POLL,
-            "parked in Redis": partial(dispatch_due, runtime, parking),
-        }
+        groups += [
+            {
+                "guards": lambda: 0 if guards.tick() else POLL,
+                "parked in Redis": partial(dispatch_due, runtime, parking),
+            }
+        ]
     if runtime.failures:
-        urgent |= {"requeues": UnsentRequeues(runtime), "batches": partial(run_batches, runtime)}
-        chores["retention"] = partial(prune, runtime)
+        groups += [{"requeues": UnsentRequeues(runtime), "batches": partial(run_batches, runtime)}]
+        groups += [
+            {"retention": partial(prune, runtime), **(runtime.database.duties() if runtime.database else {})}
+        ]
     if runtime.database:
-        urgent["parked in the database"] = partial(
-            dispatch_due, runtime, runtime.database.parking, _DATABASE_POLL
-        )
-        chores |= runtime.database.duties()
-    return [group for group in (on_redis, urgent, chores) if group]
+        groups += [
+            {
+                "parked in the database": partial(
+                    dispatch_due, runtime, runtime.database.parking, _DATABASE_POLL
+                )
+            }
+        ]
+    return groups

@@ -8,7 +8,7 @@ from celery_retrykit.background import duties
 from celery_retrykit.checks import problems
 from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.runtime import get_runtime
-from celery_retrykit.ticker import Ticker
+from celery_retrykit.ticker import Ticker, stop
 from celery_retrykit.worker import patches
 from celery_retrykit.worker.host import Worker
 
@@ -34,7 +34,7 @@ class Services(bootsteps.StartStopStep):  # type: ignore[misc]
     requires = ("celery.worker.consumer.tasks:Tasks",)
 
     def __init__(self, consumer: Any, **options: Any) -> None:
-        runtime = get_runtime(consumer.app)
+        runtime = get_runtime(consumer.app).detached
         self.worker = Worker(runtime, consumer)
         self.worker.tickers += [Ticker(runtime, group) for group in duties(runtime)]
         if address := runtime.settings.METRICS:
@@ -54,7 +54,6 @@ class Services(bootsteps.StartStopStep):  # type: ignore[misc]
                 ticker.start()
 
     def shutdown(self, consumer: Any) -> None:
-        for ticker in self.worker.tickers:
-            ticker.stop()
+        stop(self.worker.tickers)
         for finish in self.worker.on_shutdown:
             finish()

@@ -70,7 +70,7 @@ def _broker(runtime: Runtime) -> Iterator[Finding]:
     if broker.needs_confirms and not conf.broker_transport_options.get("confirm_publish"):
         yield Finding(
             "danger",
-            "Publisher confirms are off. Retries are confirmed anyway, but a new job or the next step "
+            "Publisher confirms are off. Retries are safe anyway, but a new job or the next step "
             "of a chain can vanish without an error.",
             "Set broker_transport_options = {'confirm_publish': True}.",
         )
@@ -119,6 +119,11 @@ def _redis(runtime: Runtime) -> Iterator[Finding]:
 
 
 def _redis_server(name: str, client: redis_client.Client) -> Iterator[Finding]:
+    try:
+        client.eval("return 1", 0)
+    except ResponseError as error:
+        problem = f"{name} refuses scripts, without which workers exit or cannot park: {error_line(error)}"
+        yield Finding("danger", problem, "Allow them for this user: ACL SETUSER name +@scripting")
     try:
         info = client.info()
     except ResponseError:

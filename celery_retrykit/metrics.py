@@ -4,7 +4,6 @@ import atexit
 import os
 import shutil
 import tempfile
-from collections import Counter as Tally
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -14,9 +13,12 @@ from prometheus_client import CollectorRegistry, Counter, multiprocess, start_ht
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from celery_retrykit.guards.breaker_status import STATES
 from celery_retrykit.log import logger
+from celery_retrykit.operations import breakers
 from celery_retrykit.operations.backlog import measure_backlog
-from celery_retrykit.operations.breakers import breakers, policies_by_breaker
+from celery_retrykit.operations.breakers import policies_by_breaker
+from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.policy.listeners import RetryListener
 from celery_retrykit.policy.retry_policy import RetryContext
 from celery_retrykit.runtime import Runtime
@@ -51,13 +53,19 @@ class Counting(RetryListener):
 
 def share_between_processes() -> None:
     """Before the first fork: keep counters in files, so that the main process can add up its children's."""
-    if _FOLDER in os.environ:
+    in_files: Any = values.MultiProcessValue
+    if folder := os.environ.get(_FOLDER):
+        if not os.path.isdir(folder):
+            raise PolicyError(
+                f"{_FOLDER} is {folder!r}, which is not a folder. Create it.", "METRICS", "RETRYKIT"
+            )
+        if values.ValueClass is values.MutexValue:  # it was set after prometheus-client was imported
+            values.ValueClass = in_files()
         return
     folder = os.environ[_FOLDER] = tempfile.mkdtemp(prefix="retrykit-metrics-")
     owner = os.getpid()
     atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
     # By its place in the pool, a child takes over the file of the one that it replaces.
-    in_files: Any = values.MultiProcessValue
     values.ValueClass = in_files(lambda: getattr(current_process(), "index", "main"))
 
 
@@ -93,10 +101,12 @@ class Endpoint(Collector):
     def _read(self) -> list[GaugeMetricFamily]:
         backlog, known = measure_backlog(self.runtime), policies_by_breaker(self.runtime)
         states = GaugeMetricFamily("retrykit_breakers", "Breakers in each state.", labels=["name", "state"])
-        counts = Tally({(name, state): 0 for name in known for state in ("closed", "open", "half_open")})
-        counts.update((b.name if b.name in known else "other", b.state) for b in breakers(self.runtime.app))
-        for labels, count in counts.items():
-            states.add_metric(labels, count)
+        counts = breakers.counts(self.runtime, known)
+        for state in STATES:
+            for name in known:
+                states.add_metric((name, state), counts[name, state])
+            if others := counts[None, state] - sum(counts[name, state] for name in known):
+                states.add_metric(("other", state), others)
         return [
             GaugeMetricFamily("retrykit_waiting_jobs", "Jobs parked until their next run.", backlog.waiting),
             GaugeMetricFamily("retrykit_held_jobs", "Jobs that guards hold.", backlog.held),

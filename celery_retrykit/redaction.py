@@ -29,6 +29,7 @@ _QUOTED_FIELD = re.compile(
 
 _DEPTH = 50
 _MOST_SECRETS = 2000
+_FEW_SECRETS = 50
 _SHORT = 4
 
 
@@ -50,21 +51,32 @@ class Redactor:
         self.names = [name.lower() for name in names]
         self.harmless = [name.lower() for name in harmless]
         self._values: set[str] = set()
+        #: For the first characters of each value, the lengths of the values that start so.
+        self._lengths: dict[str, set[int]] = {}
+        self._start_sizes: set[int] = set()
+        self._is_secret_name: dict[str, bool] = {}
 
     def is_secret(self, name: object) -> bool:
         text = (name.decode(errors="replace") if isinstance(name, bytes) else str(name))[:200]
-        lower = text.lower()
-        return _is_listed(lower, self.names) or (_looks_secret(text) and not _is_listed(lower, self.harmless))
+        if text not in self._is_secret_name:
+            lower = text.lower()
+            looks_secret = _looks_secret(text) and not _is_listed(lower, self.harmless)
+            self._is_secret_name[text] = looks_secret or _is_listed(lower, self.names)
+        return self._is_secret_name[text]
 
     def learn(self, arguments: Mapping[str, Any]) -> "Redactor":
         for secret in self._secrets(arguments, False, _DEPTH, set()):
-            if len(self._values) < _MOST_SECRETS:
-                self._values.update(_spellings(secret))
+            if len(self._values) >= _MOST_SECRETS:
+                break
+            for value in _spellings(secret):
+                self._values.add(value)
+                self._start_sizes.add(min(len(value), _SHORT))
+                self._lengths.setdefault(value[:_SHORT], set()).add(len(value))
         return self
 
     def text(self, text: str) -> str:
         """Mask every known secret, credentials in URLs, and the values of fields with secret names."""
-        for value in sorted(self._values, key=len, reverse=True):
+        for value in sorted(self._values_in(text), key=len, reverse=True):
             if len(value) >= _SHORT:
                 text = text.replace(value, MASK)
             else:
@@ -90,6 +102,18 @@ class Redactor:
             text = value.decode("latin-1")
             return self.text(text).encode("latin-1")
         return self.text(value) if isinstance(value, str) else value
+
+    def _values_in(self, text: str) -> set[str]:
+        """In a time that grows with the text, and not with the number of secrets."""
+        if len(self._values) <= _FEW_SECRETS:
+            return {value for value in self._values if value in text}
+        pieces = (
+            text[start : start + length]
+            for size in self._start_sizes
+            for start in range(len(text))
+            for length in self._lengths.get(text[start : start + size], ())
+        )
+        return self._values.intersection(pieces)
 
     def _is_secret_in_url(self, name: str) -> bool:
         return name.lower() == "key" or self.is_secret(unquote(name))

@@ -1,7 +1,6 @@
 """Everything that retrykit needs for one Celery app: its settings, stores and publisher."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -9,7 +8,7 @@ from celery import Celery, current_app
 
 from celery_retrykit.guards.kinds import RedisGuards, local_guards
 from celery_retrykit.guards.script import GuardState
-from celery_retrykit.messages.broker import Broker
+from celery_retrykit.messages.brokers.base import Broker
 from celery_retrykit.messages.codec import Codec
 from celery_retrykit.messages.publisher import Publisher
 from celery_retrykit.policy.errors import PolicyError
@@ -43,8 +42,11 @@ class Database(Protocol):
     def duties(self) -> dict[str, Callable[[], float]]:
         """What the app adds to a dispatcher's work."""
 
-    def own_transaction(self) -> AbstractContextManager[None]:
-        """Makes writes durable at once, whatever state a task has left its connection in."""
+    def detached(self) -> "Database":
+        """The same stores, with each call committed by itself and given up after a deadline."""
+
+    def before_fork(self) -> None:
+        """Close the connections of the detached stores, which a child must not inherit."""
 
     def closer(self) -> Callable[[], None]:
         """A function that closes the calling thread's connection, from any thread."""
@@ -71,6 +73,13 @@ class Runtime:
     @property
     def broker(self) -> Broker:
         return self.publisher.broker
+
+    @cached_property
+    def detached(self) -> "Runtime":
+        """For a worker or a dispatcher. Any other code uses the database within its own transaction."""
+        twin = Runtime(self.app, self.settings, self.publisher)
+        twin.redis, twin.database = self.redis, self.database and self.database.detached()
+        return twin
 
     @cached_property
     def database(self) -> Database | None:
@@ -100,9 +109,6 @@ class Runtime:
             return RedisBatches(failures, self.prefix)
         assert self.database
         return self.database.batches
-
-    def own_transaction(self) -> AbstractContextManager[None]:
-        return self.database.own_transaction() if self.database else nullcontext()
 
     @cached_property
     def redis_parking(self) -> RedisParking | None:

@@ -12,8 +12,10 @@ from celery_retrykit.runtime import Runtime
 Duty = Callable[[], float]
 
 _AFTER_ERROR = 1.0
-#: How long a fork, or a shutdown, waits for a tick that hangs.
-_PATIENCE = 5.0
+#: A tick that has taken this long is waiting for a server. It holds no lock that a child could need.
+_HUNG_AFTER = 1.0
+#: How long a shutdown waits for all the ticks that are under way.
+_STOP_WITHIN = 3.0
 
 _running: list["Ticker"] = []
 _paused: list["Ticker"] = []
@@ -28,6 +30,7 @@ class Ticker:
         self.close_database: Callable[[], None] = lambda: None
         self._wake = threading.Event()
         self._stopped = False
+        self._tick_began = 0.0
         self._thread = threading.Thread(target=self._loop, name=f"retrykit: {', '.join(duties)}", daemon=True)
 
     def start(self) -> None:
@@ -40,13 +43,6 @@ class Ticker:
 
     def wake(self) -> None:
         self._wake.set()
-
-    def stop(self) -> None:
-        if self.is_running:
-            self._stopped = True
-            self._wake.set()
-            self._thread.join(_PATIENCE)
-            _running.remove(self)
 
     def _loop(self) -> None:
         with self.lock:
@@ -65,6 +61,7 @@ class Ticker:
 
     def _call(self, name: str) -> float:
         with self.lock:
+            self._tick_began = time.monotonic()
             try:
                 return self.duties[name]()
             except Exception as error:
@@ -73,12 +70,24 @@ class Ticker:
                 return _AFTER_ERROR
 
 
+def stop(tickers: list[Ticker]) -> None:
+    running, deadline = [ticker for ticker in tickers if ticker.is_running], time.monotonic() + _STOP_WITHIN
+    for ticker in running:
+        ticker._stopped = True
+        ticker.wake()
+    for ticker in running:
+        ticker._thread.join(max(deadline - time.monotonic(), 0))
+        _running.remove(ticker)
+
+
 def _pause() -> None:
     """A child must inherit no lock that a tick holds, and no open database connection."""
     for ticker in list(_running):
-        if ticker.lock.acquire(timeout=_PATIENCE):
+        if ticker.lock.acquire(timeout=max(ticker._tick_began + _HUNG_AFTER - time.monotonic(), 0.005)):
             _paused.append(ticker)
             ticker.close_database()
+    for database in {ticker.runtime.database for ticker in _running if ticker.runtime.database}:
+        database.before_fork()
 
 
 def _resume() -> None:

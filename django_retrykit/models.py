@@ -201,9 +201,12 @@ class ParkedJob(models.Model):
     lease = models.CharField(max_length=32, blank=True)
     format_version = models.PositiveSmallIntegerField(default=PARKED_FORMAT)
     message = models.BinaryField()
+    #: Stands for the job's queue. The first release parks jobs without one.
+    lane = models.CharField(max_length=8, null=True)
 
     class Meta:
         default_permissions = ()
+        indexes = (models.Index(fields=("lane", "due"), name="retrykit_by_lane"),)
 
 
 class Mark(models.Model):

@@ -16,6 +16,7 @@ LEFT_OUT = [
     "--ignore=tests/shipping/test_installed.py",
     "--ignore=tests/shipping/test_demo.py",
     "--ignore=tests/shipping/test_types.py",
+    "--ignore=tests/policy/test_sdks.py",
 ]
 ON_A_POOL = ["tests/worker/test_main_job.py", "tests/worker/test_waiting.py"]
 
@@ -63,7 +64,9 @@ def run(cell, options):
     pins = [f"celery=={cell.celery}.*", f"Django=={cell.django}.*", *cell.more]
     install = [sys.executable, "-m", "pip", "--python", python, "install", "-q", "-e", ".[django,prometheus]"]
     has_beat = cell.django < "6.1"
-    subprocess.run([*install, "--group", "test" if has_beat else "tools", *pins], cwd=ROOT, check=True)
+    subprocess.run(
+        [*install, "--group", "tools", *["--group", "beat"] * has_beat, *pins], cwd=ROOT, check=True
+    )
     env = os.environ | {"RETRYKIT_TEST_REDIS": find(cell.redis, cell.redis), "RETRYKIT_TEST_POOL": cell.pool}
     tests = LEFT_OUT if cell.pool == "prefork" else ON_A_POOL
     if not has_beat:

@@ -6,11 +6,21 @@ import sys
 
 from celery import Celery, signals
 from celery.concurrency.asynpool import AsynPool
+from kombu import Exchange, Queue, binding
+from kombu.common import Broadcast
 
 SITE = json.loads(os.environ.get("RETRYKIT_TEST_SITE", "{}"))
 
 
 READY = "The worker is ready."
+
+
+def queue_of(name, exchange, type="topic", key="", keys=(), broadcast=False):
+    if broadcast:
+        return Broadcast(exchange, queue=name, unique=True, alias=name)
+    if keys:
+        return Queue(name, bindings=[binding(Exchange(exchange, type), routing_key=key) for key in keys])
+    return Queue(name, Exchange(exchange, type), key)
 
 
 def build(site):
@@ -26,6 +36,8 @@ def build(site):
         broker_connection_retry_on_startup=True,
     )
     app.conf.update(site.get("conf", {}))
+    if "queues" in site:
+        app.conf.task_queues = [Queue(site["queue"]), *(queue_of(**queue) for queue in site["queues"])]
     if not site.get("database"):
         app.conf.retrykit = site.get("retrykit", {})
     return app

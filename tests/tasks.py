@@ -377,3 +377,38 @@ def count_clients_of_publishes(self, publishes):
         for _ in range(publishes):
             publisher.publish(envelope)
     return made.call_count
+
+
+@shared_task(name="retries_with", base=RetryTask, bind=True, policy=QUICK)
+def retries_with(self, key, options, foo=0):
+    """Calls `self.retry(**options)` in its first attempt."""
+    request = self.request
+    ledger.write(key, foo=foo, id=request.id, group=(request.properties or {}).get("MessageGroupId"))
+    if not request.retries:
+        raise self.retry(**options)
+    return foo
+
+
+@shared_task(name="falls_back", base=RetryTask, bind=True)
+def falls_back(self, key):
+    ledger.write(key)
+    if self.request.retries >= self.max_retries:
+        return "fallback"
+    raise self.retry(exc="not ready", countdown=0)
+
+
+@shared_task(name="rejects_once", base=RetryTask, bind=True, policy={"max_hold": 5})
+def rejects_once(self):
+    if not self.request.delivery_info.get("redelivered"):
+        raise Reject("not now", requeue=True)
+    return "done"
+
+
+@signals.task_revoked.connect
+def _on_revoked(request, **_):
+    ledger.write(f"{request.id}.revoked")
+
+
+@shared_task(name="returns_an_object", base=RetryTask)
+def returns_an_object():
+    return object()

@@ -72,6 +72,8 @@ class _BulkAction:
 
     def report(self) -> None:
         skipped, trouble = self.matched - self.done, self.requeuer.trouble
+        unroutable = self.requeuer.unroutable
+        self.done -= len(unroutable) * (self.verb == "requeued")
         if self.as_json:
             counts = {
                 "dry_run": self.dry_run,
@@ -90,6 +92,8 @@ class _BulkAction:
             problems.append(
                 f"{jobs(skipped)} skipped: only a row that is {' or '.join(self.allowed)} can be {self.verb}."
             )
+        if unroutable:
+            problems.append(f"{jobs(len(unroutable))} could not be sent. {unroutable[0]}")
         if trouble:
             problems.append(f"Not all were sent ({trouble}); a dispatcher will send them.")
         if problems:

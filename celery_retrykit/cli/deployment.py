@@ -13,7 +13,7 @@ from celery_retrykit.cli.output import json_option, say, say_json, say_table
 from celery_retrykit.doctor import examine
 from celery_retrykit.policy.describe import describe
 from celery_retrykit.runtime import get_runtime
-from celery_retrykit.ticker import Ticker
+from celery_retrykit.ticker import Ticker, stop
 from celery_retrykit.worker import patches
 
 
@@ -78,19 +78,18 @@ def doctor(app: Celery, as_json: bool) -> None:
 @click.pass_obj
 def dispatch(app: Celery) -> None:
     """Run a dispatcher with no worker, until it is interrupted."""
-    runtime = get_runtime(app)
+    runtime = get_runtime(app).detached
     runtime.need_failures()
     patches.speed_up_publishing(runtime)
-    stop = threading.Event()
+    interrupted = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
+        signal.signal(number, lambda *_: interrupted.set())
     tickers = [Ticker(runtime, group) for group in duties(runtime)]
     for ticker in tickers:
         ticker.start()
     say("Dispatching parked and requeued jobs.")
-    stop.wait()
-    for ticker in tickers:
-        ticker.stop()
+    interrupted.wait()
+    stop(tickers)
 
 
 COMMANDS = (policies, doctor, dispatch)

@@ -25,6 +25,8 @@ HISTORY_MESSAGE_LIMIT = 400
 
 # Takes no seed, so that forked processes do not all draw the same jitter.
 _rng = random.SystemRandom()
+#: The error classes that this process has warned of.
+_lacking_status: set[str] = set()
 
 
 class Mask:
@@ -119,6 +121,13 @@ class Attempts:
             counts[again.rule] += 1
             context.rule_counts = tuple(counts)
         context.previous_wait = again.wait
+        if again.lacks_status and (kind := type_of(error)) not in _lacking_status:
+            _lacking_status.add(kind)
+            logger.warning(
+                "%s is retried in spite of retry_on_status, because it has no HTTP status that retrykit can read. "
+                "If it has one, say where with register_http_error; if not, retry_on decides.",
+                kind,
+            )
         if again.spends_attempt:
             self._log(logging.WARNING, f"failed, retry in {in_words(again.wait)}", error)
             self._notify("on_retry")

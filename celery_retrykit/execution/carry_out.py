@@ -1,7 +1,7 @@
 """Making an outcome last: its row is written, and its next message is kept."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 
 from celery_retrykit.execution import leftovers, workflow
@@ -42,8 +42,7 @@ def _write(job: Job, row: RowChange) -> RowChange | None:
     runtime, in_worker = job.runtime, job.mode.in_worker
     try:
         if runtime.failures:
-            with runtime.own_transaction() if in_worker else nullcontext():
-                rows.record(runtime, job.envelope.with_headers(row.header), row.ending)
+            rows.record(runtime, job.envelope.with_headers(row.header), row.ending)
     except Exception as error:
         then = "it will be written later" if in_worker else "the caller has the outcome"
         warn_rarely(f"Cannot write a job's row; {then}", error)

@@ -25,9 +25,10 @@ from celery_retrykit.guards.guard import AlreadyDone, Departure
 from celery_retrykit.jobs.sending import Outgoing
 from celery_retrykit.jobs.signatures import parameters_of
 from celery_retrykit.log import error_line, logger
-from celery_retrykit.messages.envelope import Envelope, route_to
-from celery_retrykit.messages.header import dump_state
+from celery_retrykit.messages.envelope import Envelope
+from celery_retrykit.messages.header import dump_state, tie
 from celery_retrykit.messages.publisher import eta_in
+from celery_retrykit.messages.routes import route_to
 from celery_retrykit.messages.work import CrashToJudge, Ending, ResultToReport, RowToWrite
 from celery_retrykit.policy.context import active_context
 from celery_retrykit.policy.decision import Again, Failure, Reason, Stop
@@ -42,6 +43,10 @@ class AskedRetry(NamedTuple):
     failure: Failure
     #: The next message, if the call changed anything in it.
     envelope: Envelope | None = None
+
+
+class _Rejected(Snooze):
+    """Stands for `Reject(requeue=True)`."""
 
 
 class Executor:
@@ -149,7 +154,7 @@ class Executor:
         if isinstance(error, Ignore | Reject):
             # Left to the broker, a requeued message comes back 150 times a second, and a quorum queue drops it.
             requeues = isinstance(error, Reject) and error.requeue
-            return self._granted_retry() or (Failure(Snooze(1)) if requeues else None)
+            return self._granted_retry() or (Failure(_Rejected(1)) if requeues else None)
         if isinstance(error, Retry):
             is_sent = error.sig is not None and not error.is_eager
             return None if is_sent else asked or Failure(error.exc or error, RetryLater())
@@ -169,14 +174,18 @@ class Executor:
             dump_state(context.state)
         except StateError as error:
             error.__context__ = failure.error
-            return self._give_up(Stop(Reason.NOT_RETRYABLE), Failure(error))
+            stop = self.attempts.decide(Failure(error, final=Reason.NOT_RETRYABLE, ran=False), job.now())
+            assert isinstance(stop, Stop)
+            return self._give_up(stop, Failure(error))
         self.attempts.retry(again, failure.error)
         envelope = (self._asked and self._asked.envelope) or job.envelope
         first_route = job.envelope.route
         if again.spends_attempt and job.policy.retry_queue and envelope.route == first_route:
             envelope = replace(envelope, route=route_to(job.policy.retry_queue))
         header = job.next_header(context, self._state()).but(
+            task=job.header.task if envelope is job.envelope else tie(envelope.task_id),
             home=job.header.home or (None if envelope.route == first_route else first_route),
+            was_rejected=isinstance(failure.error, _Rejected),
             held_since=None if again.spends_attempt else job.now(),
         )
         envelope = envelope.with_headers(header, retries=context.retry_count, eta=eta_in(again.wait))

@@ -106,6 +106,7 @@ class Job:
             state=state,
             batch=None,
             ticket=None,
+            was_rejected=False,
             not_before=None,
             work=None,
         )

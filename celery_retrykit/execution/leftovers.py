@@ -38,8 +38,16 @@ def after_celery_failed(job: Job, outcome: Outcome | None, failure: CeleryFailed
         warn_rarely("Cannot report a job's result; it will be reported later", failure.error)
         if outcome is None:
             return Deferred(next=_later(job, job.envelope, job.header, job.header.work))
-        if deferred := _report_later(job, outcome, failure.outage):
+        if deferred := _report_later(job, outcome, failure):
             return deferred
+    if isinstance(outcome, Succeeded) and failure.next_steps_sent:
+        logger.error(
+            "%s[%s]: succeeded, but its result cannot be stored: %s",
+            job.task.name,
+            job.envelope.task_id,
+            error_line(failure.error),
+        )
+        return Deferred(row=row)
     if isinstance(outcome, GaveUp) or job.policy.on_give_up == "discard":
         return Deferred(row=row)
     logger.error(
@@ -91,14 +99,14 @@ def _is_worth_waiting(job: Job, outage: Outage) -> bool:
     return _delays(job) < most
 
 
-def _report_later(job: Job, outcome: Outcome, outage: Outage) -> Deferred | None:
+def _report_later(job: Job, outcome: Outcome, failure: CeleryFailed) -> Deferred | None:
     if isinstance(outcome, GaveUp) and not outcome.holds_chord:
         return Deferred(
             row=outcome.row, report=Report(error=shortened(capture(outcome.error), traceback_limit=100))
         )
     if isinstance(outcome, Succeeded) and (result := job.runtime.codec.dump_result(outcome.result)):
         work = job.header.work
-        were_sent = outage.next_steps_sent or (
+        were_sent = failure.next_steps_sent or (
             isinstance(work, ResultToReport) and work.report.next_steps_sent
         )
         return Deferred(row=outcome.row, report=Report(next_steps_sent=were_sent), result=result)

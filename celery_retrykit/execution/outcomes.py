@@ -70,7 +70,6 @@ class LeftToCelery(Outcome):
 class Outage(NamedTuple):
     """Celery could not report a result for want of a server."""
 
-    next_steps_sent: bool
     #: It could report that as a failure, so the server may be refusing this one result for good.
     is_doubtful: bool
 
@@ -78,5 +77,9 @@ class Outage(NamedTuple):
 class CeleryFailed(Exception):
     """Celery met an error of its own around the attempt: in `before_start`, or as it reported the outcome."""
 
-    def __init__(self, error: BaseException, outage: Outage | None = None) -> None:
+    def __init__(
+        self, error: BaseException, outage: Outage | None = None, next_steps_sent: bool = False
+    ) -> None:
         self.error, self.outage = error, outage
+        #: The job succeeded and its chain has gone on. All that failed was to store its result.
+        self.next_steps_sent = next_steps_sent

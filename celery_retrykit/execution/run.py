@@ -55,6 +55,8 @@ class Run:
                 self._start_carrying_out(leftovers.after_celery_failed(self.job, self.outcome, failed))
 
     def attempt(self, body: Callable[[], Any]) -> Outcome:
+        if self.job.header.was_rejected and (delivery := self.job.task.request.delivery_info):
+            delivery["redelivered"] = True
         return self._start_carrying_out(self.executor.execute(body))
 
     def _start_carrying_out(self, outcome: Outcome) -> Outcome:

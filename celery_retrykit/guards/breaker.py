@@ -23,11 +23,31 @@ local function remember(seconds)
   if a.probes then put('probes', a.probes) end
   keep(data, seconds or math.max(3600, 10 * a.open_for))
 end
+-- `index` has the breakers by expiry. `by_state` has them as "state, name, id", and `entries` leads from id to that.
+local function file(id, entry)
+  local old = redis.call('HGET', entries, id)
+  if old then redis.call('ZREM', by_state, old) end
+  if entry then
+    redis.call('ZADD', by_state, 0, entry)
+    redis.call('HSET', entries, id, entry)
+  else
+    redis.call('HDEL', entries, id)
+    redis.call('ZREM', index, id)
+  end
+end
+local function forget_expired(most)
+  local expired = redis.call('ZRANGEBYSCORE', index, '-inf', num(now), 'LIMIT', 0, most)
+  for _, id in ipairs(expired) do file(id) end
+  return #expired == most
+end
 local function list()
-  redis.call('ZREMRANGEBYSCORE', index, '-inf', num(now))
+  forget_expired(10)
   local ttl = redis.call('PTTL', data) / 1000
+  if ttl == -0.001 then ttl = 3600 end  -- restored with no expiry
+  if ttl < 0 then return file(a.id) end
   redis.call('ZADD', index, num(now + ttl), a.id)
-  keep(index, ttl)
+  file(a.id, state .. '\\n' .. (get('name') or '') .. '\\n' .. a.id)
+  for _, key in ipairs({index, by_state, entries}) do keep(key, ttl) end
 end
 local function become(new)
   if new ~= state then change = {state, new} end
@@ -55,6 +75,7 @@ function op.admit()
   remember()
   if state == 'half_open' and free_probes() > 0 then
     lease(a.holder, a.lease)
+    if #change > 0 then list() end
     return {'probe', epoch(), {}, change}
   end
   local answer = refuse()
@@ -102,6 +123,12 @@ function op.tick()
     if not is_shut() then wake(free_probes()) end
     set_timer(2)  -- in case the woken jobs never come, or a probe dies
   end
+end
+
+op.list = list
+
+function op.forget()
+  return {forget_expired(500) and 'more' or 'ok'}
 end
 
 function op.force()

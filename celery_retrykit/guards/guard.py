@@ -1,6 +1,5 @@
 """What every guard is: a permit that a job asks for before an attempt, and gives back after it."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,10 +13,6 @@ from celery_retrykit.policy.guards import GuardSpec
 from celery_retrykit.text import one_line
 
 Spec = TypeVar("Spec", bound=GuardSpec)
-
-#: After Redis has failed, the guards that can do without it do not ask again for this long.
-_REST = 1.0
-_resting_until: dict[int, float] = {}
 
 #: Given the guard that refuses a job, and the time on Redis's clock, says how to keep the job, if at all.
 HowToHold = Callable[["Guard[Any]", float], Hold | None]
@@ -141,12 +136,9 @@ class Guard(Generic[Spec]):
         return answer
 
     def call_if_up(self, op: str, hold: Hold | None = None, **arguments: Any) -> Answer | None:
-        if _resting_until.get(id(self.state), 0) > time.monotonic():
-            return None
         try:
             return self.call(op, hold, **arguments)
         except Exception as error:
-            _resting_until[id(self.state)] = time.monotonic() + _REST
             warn_rarely(f"Cannot reach Redis, so each {self.kind} lets jobs pass", error)
             return None
 

@@ -22,7 +22,7 @@ _OK: list[Any] = [b"ok", b"", [], []]
 _PRELUDE = (
     LUA_PARKING
     + """
-local timers, index, data, queue, leases = unpack(KEYS, #KEYS - 4)
+local timers, index, by_state, entries, data, queue, leases = unpack(KEYS, #KEYS - 6)
 local a = {}
 for i = 1, #ARGV, 2 do a[ARGV[i]] = ARGV[i + 1] end
 
@@ -62,7 +62,7 @@ local function wake(count)
     -- The job may have been cancelled since, or be parked for another reason.
     if redis.call('ZSCORE', due, key) and string.find(redis.call('HGET', labels, key) or '', a.id, 1, true) then
       woken[#woken + 1] = key
-      redis.call('ZADD', due, num(now - 0.01 + #woken / 1000000), key)
+      wait_until(key, now - 0.01 + #woken / 1000000)
     end
   end
   return woken
@@ -126,6 +126,7 @@ class Script:
         self.client, self.parking_keys = parking.client, parking.redis_keys
         self.prefix = f"{prefix}:guard:{GUARD_FORMAT}"
         self.timers, self.index = f"{self.prefix}:timers", f"{self.prefix}:breakers"
+        self.by_state, self.entries = f"{self.index}:by-state", f"{self.index}:entries"
         self._script = self.client.register_script(f"{_PRELUDE}{lua}\nreturn op[a.op]()")
 
     def call(self, op: str, id_: str, hold: Hold | None = None, **arguments: Any) -> Answer:
@@ -133,7 +134,7 @@ class Script:
             arguments |= {"label": label_of(hold.parked, id_), "message": hold.parked.message}
             arguments |= {"wait": hold.wait, "ticket": hold.ticket}
         pairs = {"op": op, "id": id_, "lease": LEASE, **arguments}
-        keys = [*self.parking_keys, self.timers, self.index, *self.keys_of(id_)]
+        keys = [*self.parking_keys, self.timers, self.index, self.by_state, self.entries, *self.keys_of(id_)]
         reply = self._script(keys, [part for pair in pairs.items() if pair[1] is not None for part in pair])
         given: list[Any] = reply or []
         word, detail, woken, change = given + _OK[len(given) :]

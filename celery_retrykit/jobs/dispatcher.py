@@ -4,11 +4,13 @@ import time
 from collections.abc import Sequence
 
 from celery_retrykit.capture import capture, digest
-from celery_retrykit.jobs import outbox, revocations, rows
+from celery_retrykit.jobs import outbox, refusals, revocations, rows
+from celery_retrykit.jobs.sending import drop
 from celery_retrykit.log import warn_rarely
-from celery_retrykit.messages.envelope import Envelope, NewerFormat, UnreadableMessage, route_to
+from celery_retrykit.messages.brokers.base import BrokerUnavailable
+from celery_retrykit.messages.envelope import Envelope, NewerFormat, UnreadableMessage
 from celery_retrykit.messages.header import Header, tie
-from celery_retrykit.messages.publisher import BrokerUnavailable
+from celery_retrykit.messages.routes import route_to
 from celery_retrykit.messages.work import Ending
 from celery_retrykit.policy.decision import Reason
 from celery_retrykit.runtime import Runtime
@@ -35,7 +37,9 @@ def is_alive(runtime: Runtime) -> bool:
 def dispatch_due(runtime: Runtime, store: ParkingStore, poll: float = POLL) -> float:
     jobs = store.lease(BATCH, LEASE)
     try:
-        return 0 if (jobs and not _send_leased(runtime, store, jobs)) or len(jobs) == BATCH else poll
+        if jobs:
+            _send_leased(runtime, store, jobs)
+        return 0 if jobs else poll
     except BrokerUnavailable as error:
         warn_rarely("The broker is down; parked jobs wait for it", error)
         return _AFTER_ERROR
@@ -44,16 +48,15 @@ def dispatch_due(runtime: Runtime, store: ParkingStore, poll: float = POLL) -> f
 def hurry(runtime: Runtime, keys: Sequence[str]) -> None:
     """Send the first few of the jobs that a guard has just woken, rather than wait for a dispatcher."""
     try:
-        if (store := runtime.redis_parking) and (
-            jobs := [j for key in keys[:_HURRIED] if (j := store.claim(key, LEASE))]
-        ):
-            _send_leased(runtime, store, jobs)
+        for key in keys[:_HURRIED]:
+            if (store := runtime.redis_parking) and (job := store.claim(key, LEASE)):
+                _send_leased(runtime, store, [job])
     except Exception as error:
         warn_rarely("Cannot send a woken job now; a dispatcher will", error)
 
 
-def _send_leased(runtime: Runtime, store: ParkingStore, jobs: list[Parked]) -> bool:
-    """Send jobs, and give back those that there was no time for. True if there were none."""
+def _send_leased(runtime: Runtime, store: ParkingStore, jobs: list[Parked]) -> None:
+    """Send jobs, and give back those that there was no time for."""
     deadline = time.monotonic() + LEASE / 2
     pending = list(jobs)
     revoked = _revoked_among(runtime, pending)
@@ -67,7 +70,6 @@ def _send_leased(runtime: Runtime, store: ParkingStore, jobs: list[Parked]) -> b
         store.remove(sent)
         if pending:
             store.release(pending, 0)
-    return not pending
 
 
 def _revoked_among(runtime: Runtime, jobs: list[Parked]) -> set[str]:
@@ -81,10 +83,13 @@ def _revoked_among(runtime: Runtime, jobs: list[Parked]) -> set[str]:
 def _dispatch(runtime: Runtime, store: ParkingStore, job: Parked, revoked: bool) -> bool:
     """Whether the job is safe elsewhere now. One that fails by itself is set aside, and blocks no other."""
     try:
-        if revoked:
-            revocations.drop(runtime, store, job)
-        elif envelope := _open(runtime, job):
-            runtime.publisher.publish(envelope)
+        if (envelope := _open(runtime, job)) is None:
+            return True
+        if revoked and not revocations.is_notice(envelope.header()):
+            drop(runtime, store, job)
+        elif not refusals.publish(runtime, envelope):
+            store.release([job], refusals.WAIT)
+            return False
     except BrokerUnavailable:
         raise
     except Exception as error:

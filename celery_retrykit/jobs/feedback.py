@@ -16,7 +16,6 @@ def report_first_attempt(runtime: Runtime, batch: str | None, error: BaseExcepti
         if any((response := response_of(cause)) and response.status == 429 for cause in causes if cause):
             outcome = "throttled"
     try:
-        with runtime.own_transaction():
-            runtime.batches.count_first_attempt(batch, outcome, error_line(error) if error else "")
+        runtime.batches.count_first_attempt(batch, outcome, error_line(error) if error else "")
     except Exception as problem:
         warn_rarely("Cannot tell a requeue how its job went", problem)

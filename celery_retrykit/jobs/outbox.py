@@ -13,6 +13,7 @@ from uuid import uuid4
 
 from celery_retrykit.capture import ErrorText
 from celery_retrykit.jobs import revocations, rows
+from celery_retrykit.messages.brokers.base import Unroutable
 from celery_retrykit.messages.envelope import Envelope, NewerFormat, UnreadableMessage
 from celery_retrykit.messages.header import tie
 from celery_retrykit.messages.publisher import announce
@@ -53,7 +54,7 @@ def send_owed(runtime: Runtime, job_id: str, deliver: Callable[[Runtime, Envelop
         deliver(runtime, envelope)
     except NewerFormat:
         raise
-    except UnreadableMessage as error:
+    except (UnreadableMessage, Unroutable) as error:
         status = Status.FAILED if row.status == Status.REQUEUED else row.status
         settle(rows.event("not_sent", message=str(error)), status=status, send_at=None)
         raise

@@ -1,14 +1,14 @@
 """Revocations that outlive the workers that heard them."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 
 from celery.app.task import Context
 
+from celery_retrykit.capture import ErrorText
 from celery_retrykit.jobs import rows
-from celery_retrykit.log import logger
-from celery_retrykit.messages.envelope import UnreadableMessage
-from celery_retrykit.messages.header import tie
+from celery_retrykit.messages.envelope import Envelope
+from celery_retrykit.messages.header import Header, tie
+from celery_retrykit.messages.work import Report, ResultToReport
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.parking import Parked, ParkingStore
 
@@ -35,27 +35,26 @@ def parked_keys(runtime: Runtime, task_id: str) -> list[tuple[ParkingStore, str]
     return [(store, key) for store in runtime.parking for key in store.keys(f"{tie(task_id)}.")]
 
 
-def cancel_parked(runtime: Runtime, task_id: str, by: str = "") -> int:
-    """Cancel the parked jobs with this task id, and return how many there were."""
-    cancelled = 0
-    for store, key in parked_keys(runtime, task_id):
-        if job := store.claim(key, _LEASE):
-            drop(runtime, store, job, by)
-            cancelled += 1
-    return cancelled
+def claim_parked(runtime: Runtime, task_id: str) -> Iterator[tuple[ParkingStore, Parked]]:
+    """Lease the parked jobs that have this task id."""
+    for store in runtime.parking:
+        for key in store.keys(f"{tie(task_id)}."):
+            if job := store.claim(key, _LEASE):
+                yield store, job
 
 
-def drop(runtime: Runtime, store: ParkingStore, job: Parked, by: str = "") -> None:
-    """End a leased job as Celery ends a revoked one."""
-    with suppress(UnreadableMessage):
-        envelope = runtime.codec.load(job.message)
-        rows.reopen(runtime, envelope.header(), by)
-        request = Context(envelope.headers, **envelope.properties)
-        with suppress(UnreadableMessage):
-            request.update(envelope.payload()[2])  # a chord must hear that its member is gone
-        store_result = not request.ignore_result
-        runtime.app.backend.mark_as_revoked(
-            envelope.task_id, "revoked", request=request, store_result=store_result
-        )
-    store.remove([job])
-    logger.info("%s[%s]: cancelled while it waited", job.task_name, job.task_id)
+def end(runtime: Runtime, envelope: Envelope, by: str) -> Envelope:
+    """Show a parked job as revoked, and return the notice with which a worker tells its chord and the signals."""
+    header = envelope.header()
+    rows.reopen(runtime, header, by)
+    request = Context(envelope.headers, **envelope.properties)
+    runtime.app.backend.mark_as_revoked(envelope.task_id, "revoked", request, not request.ignore_result)
+    # The first release takes this for a failure to report, and so does not run the body either.
+    report = Report(error=ErrorText("celery.exceptions.TaskRevokedError", "revoked"), is_revoked=True)
+    return envelope.with_headers(
+        header.but(work=ResultToReport(report=report), not_before=None), expires=None
+    )
+
+
+def is_notice(header: Header) -> bool:
+    return isinstance(header.work, ResultToReport) and header.work.report.is_revoked

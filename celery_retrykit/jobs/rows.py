@@ -14,8 +14,8 @@ from celery_retrykit.log import warn_rarely
 from celery_retrykit.messages.envelope import Envelope
 from celery_retrykit.messages.header import Header
 from celery_retrykit.messages.work import Ending
+from celery_retrykit.outages import is_outage
 from celery_retrykit.runtime import Runtime
-from celery_retrykit.stores.errors import is_outage
 from celery_retrykit.stores.failures import FailureStore, Row, Status
 from celery_retrykit.text import clean, one_line
 

@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from celery_retrykit.capture import digest
 from celery_retrykit.jobs import revocations
-from celery_retrykit.log import warn_rarely
+from celery_retrykit.log import logger, warn_rarely
 from celery_retrykit.messages.codec import Codec
-from celery_retrykit.messages.envelope import Envelope
+from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
 from celery_retrykit.messages.header import Header
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.parking import Parked, ParkingStore
@@ -40,6 +41,7 @@ class Outgoing:
             task_id=one_line(envelope.task_id, 255),
             task_name=one_line(envelope.task_name, 255),
             why=self.why,
+            lane=digest(envelope.route.queue)[:8],
             message=codec.dump(envelope),
         )
 
@@ -48,14 +50,17 @@ def parking_key(header: Header) -> str:
     return f"{header.task}.{header.job}.{header.generation}"
 
 
-def must_park(runtime: Runtime, wait: float) -> bool:
-    return wait > 0 and (wait > runtime.settings.PARK_AFTER or not runtime.broker.eta_is_safe(wait))
+def must_park(runtime: Runtime, outgoing: Outgoing) -> bool:
+    wait = outgoing.wait
+    # A temporary queue goes away with its worker, and whatever waits in it.
+    is_safe = runtime.broker.eta_is_safe(wait) and outgoing.envelope.route.kind != "temporary"
+    return wait > 0 and (wait > runtime.settings.PARK_AFTER or not is_safe)
 
 
 def send(runtime: Runtime, outgoing: Outgoing) -> None:
     """Keep the message in the best place that will take it. Raises if none does."""
     parking = [partial(park, runtime, store, outgoing) for store in runtime.parking]
-    if must_park(runtime, outgoing.wait):
+    if must_park(runtime, outgoing):
         first_that_works([*parking, partial(_hop, runtime, outgoing)])
     else:
         first_that_works([partial(runtime.publisher.publish, outgoing.envelope, outgoing.wait), *parking])
@@ -73,15 +78,28 @@ def first_that_works(ways: list[Callable[[], None]] | list[partial[None]]) -> No
 
 
 def park(runtime: Runtime, store: ParkingStore, outgoing: Outgoing) -> None:
-    # A transaction that the task has left open could still be rolled back, and the job with it.
-    with nullcontext() if store is runtime.redis_parking else runtime.own_transaction():
-        store.park(outgoing.parked(runtime.codec), outgoing.wait)
-        try:
-            # A revoke that came while the job was running found nothing to cancel.
-            if revocations.revoked(runtime, [outgoing.envelope.task_id]):
-                revocations.cancel_parked(runtime, outgoing.envelope.task_id)
-        except Exception as error:
-            warn_rarely("Cannot check for revocations; the dispatcher will", error)
+    # A write that hangs may still happen, beside the copy that the next store takes. A ping that hangs is harmless.
+    store.ping()
+    store.park(outgoing.parked(runtime.codec), outgoing.wait)
+    try:
+        # A revoke that came while the job was running found nothing to cancel.
+        if not revocations.is_notice(outgoing.envelope.header()) and revocations.revoked(
+            runtime, [outgoing.envelope.task_id]
+        ):
+            for each, job in revocations.claim_parked(runtime, outgoing.envelope.task_id):
+                drop(runtime, each, job)
+    except Exception as error:
+        warn_rarely("Cannot check for revocations; the dispatcher will", error)
+
+
+def drop(runtime: Runtime, store: ParkingStore, job: Parked, by: str = "") -> None:
+    """End a leased job as Celery ends a revoked one. A worker gets the notice, since only it may open the message."""
+    with suppress(UnreadableMessage):
+        envelope = runtime.codec.load(job.message)
+        notice = Outgoing(revocations.end(runtime, envelope, by), 0, "cancelled")
+        send(runtime, notice)
+    store.remove([job])
+    logger.info("%s[%s]: cancelled while it waited", job.task_name, job.task_id)
 
 
 def _hop(runtime: Runtime, outgoing: Outgoing) -> None:

@@ -8,7 +8,7 @@ from kombu import serialization
 from kombu.utils import json
 
 from celery_retrykit.messages.envelope import Envelope, NewerFormat, UnreadableMessage, encode
-from celery_retrykit.messages.header import Route
+from celery_retrykit.messages.routes import Route
 
 ENVELOPE_FORMAT = 1
 
@@ -25,7 +25,7 @@ class Codec:
             "content_encoding": envelope.content_encoding,
             "headers": envelope.headers,
             "properties": envelope.properties,
-            "route": envelope.route.model_dump(),
+            "route": envelope.route.model_dump(exclude=set() if envelope.route.kind else {"kind"}),
             "compression": envelope.compression,
         }
         return b"%b\n%b" % (json.dumps(head, default=_as_json).encode(), envelope.body)

@@ -5,7 +5,8 @@ from typing import Any
 
 from celery.utils.functional import maybe_list
 
-from celery_retrykit.messages.envelope import PROPERTIES, Envelope, encode, route_of, route_to
+from celery_retrykit.messages.envelope import PROPERTIES, Envelope, encode
+from celery_retrykit.messages.routes import route_through, route_to
 
 _TASK_OPTIONS = (
     "queue",
@@ -55,7 +56,7 @@ def compose(
     route = route_to(queue.name)
     if options.get("exchange") or queue.exchange.type != "direct":
         exchange = options.get("exchange") or queue.exchange
-        route = route_of(
+        route = route_through(
             app, getattr(exchange, "name", exchange), options.get("routing_key") or queue.routing_key
         )
     properties = {key: value for key, value in {**properties, **options}.items() if key in PROPERTIES}

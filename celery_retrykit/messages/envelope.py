@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from celery import Celery
 from celery.utils.saferepr import saferepr
 from kombu import serialization
 
-from celery_retrykit.messages.header import HEADER, Header, Route
+from celery_retrykit.messages.header import HEADER, Header
+from celery_retrykit.messages.routes import Route
 
 PROPERTIES = (
     "correlation_id",
@@ -32,8 +32,6 @@ _TRANSIT_HEADERS = (
 )
 # Decoding these cannot run code.
 _SAFE_CONTENT = ("application/json", "application/x-msgpack")
-# Celery's delayed delivery puts this many binary digits before the routing key.
-_DELAY_DIGITS = 28
 
 
 class UnreadableMessage(ValueError):
@@ -62,13 +60,12 @@ class Envelope:
     @classmethod
     def arrived(
         cls,
-        app: Celery,
         body: bytes | str | None,
         content_type: str | None,
         content_encoding: str | None,
         headers: Mapping[str, Any],
         properties: Mapping[str, Any],
-        delivery_info: Mapping[str, Any],
+        route: Route,
         decompressed: bool = True,
     ) -> "Envelope":
         kept = {key: value for key, value in headers.items() if not key.startswith(_TRANSIT_HEADERS)}
@@ -78,7 +75,7 @@ class Envelope:
             content_encoding or "binary",
             kept,
             {key: properties[key] for key in PROPERTIES if properties.get(key) is not None},
-            route_of(app, delivery_info.get("exchange") or "", delivery_info.get("routing_key") or ""),
+            route,
             kept.pop("compression", None) if decompressed else None,
         )
 
@@ -157,20 +154,3 @@ class Envelope:
 def encode(value: object, serializer: str) -> tuple[str, str, bytes]:
     content_type, encoding, data = serialization.dumps(value, serializer)
     return content_type, encoding, data.encode(encoding) if isinstance(data, str) else data
-
-
-def route_of(app: Celery, exchange: str, routing_key: str) -> Route:
-    """The route of a message that was delivered with this exchange and routing key."""
-    queues = list(app.amqp.queues.values()) if exchange else []
-    if exchange.startswith("celery_delayed_"):
-        routing_key = routing_key.split(".", _DELAY_DIGITS)[-1]
-        name = next((queue.name for queue in queues if queue.routing_key == routing_key), routing_key)
-        return Route(routing_key=name, queue=name)
-    bound = [queue for queue in queues if queue.exchange and queue.exchange.name == exchange]
-    exact = [queue for queue in bound if queue.routing_key == routing_key]
-    name = next((queue.name for queue in exact + bound), routing_key)
-    return Route(exchange=exchange, routing_key=routing_key, queue=name)
-
-
-def route_to(queue: str) -> Route:
-    return Route(routing_key=queue, queue=queue)

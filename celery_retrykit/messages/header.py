@@ -9,6 +9,7 @@ from kombu.utils import json as kombu_json
 from pydantic import Field, ValidationError
 
 from celery_retrykit.capture import digest, message_of
+from celery_retrykit.messages.routes import Route
 from celery_retrykit.messages.work import HeaderPart, Work
 from celery_retrykit.policy.outcomes import StateError
 from celery_retrykit.policy.progress import Attempt
@@ -16,12 +17,6 @@ from celery_retrykit.policy.progress import Attempt
 HEADER = "retrykit"
 HEADER_FORMAT = 1
 STATE_LIMIT = 16 * 1024
-
-
-class Route(HeaderPart):
-    exchange: str = ""
-    routing_key: str = ""
-    queue: str = ""
 
 
 class Header(HeaderPart):
@@ -45,6 +40,10 @@ class Header(HeaderPart):
     state: str = "{}"
     #: Where the job was first sent, once a retry has moved it.
     home: Route | None = None
+    #: The exchange and routing key by which the job reached its queue. Its later messages go straight there.
+    sent_as: Route | None = None
+    #: The last run raised `Reject(requeue=True)`, so the task is to see this message as redelivered.
+    was_rejected: bool = False
     #: Set when a wait could not be parked, and passes in short hops on the broker instead.
     not_before: float | None = None
     work: Annotated[Work | None, Field(alias="verdict")] = None
@@ -55,6 +54,11 @@ class Header(HeaderPart):
         header = cls._parse(raw) if isinstance(raw, str | bytes) else None
         task = tie(task_id)
         return header if header and header.task == task else cls.model_validate({"task": task})
+
+    @classmethod
+    def is_of(cls, raw: str, task_id: str) -> bool:
+        """Whether this is the header of a message with that task id, which then has a job id of its own."""
+        return (header := cls._parse(raw)) is not None and header.task == tie(task_id)
 
     @classmethod
     def _parse(cls, raw: str | bytes) -> "Header | None":
@@ -76,7 +80,7 @@ class Header(HeaderPart):
     def afresh(self, **fields: Any) -> "Header":
         """For a requeue: the same job and state, with no attempts behind it."""
         kept = {"v": self.v, "job": self.job, "task": self.task, "state": self.state}
-        return Header.model_validate((self.model_extra or {}) | kept).but(**fields)
+        return Header.model_validate((self.model_extra or {}) | kept).but(sent_as=self.sent_as, **fields)
 
 
 class _PartlyRead(Header):

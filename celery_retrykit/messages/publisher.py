@@ -1,6 +1,7 @@
 """Putting an envelope on the broker, and knowing that it is there."""
 
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
@@ -11,22 +12,25 @@ from typing import Any
 from celery import Celery, signals
 from kombu import Producer
 
-from celery_retrykit.messages.broker import TIMEOUT, Broker, broker_of
+from celery_retrykit.health import Health
+from celery_retrykit.messages.brokers import broker_of
+from celery_retrykit.messages.brokers.base import TIMEOUT, Broker, BrokerUnavailable, Unroutable
 from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
+from celery_retrykit.messages.routes import narrowed
+from celery_retrykit.outages import is_outage
 
 _POOL_LIMIT = 10
-
-
-class BrokerUnavailable(ConnectionError):
-    """The broker cannot be reached, so no message can be sent."""
+#: A pooled connection that has died fails sooner than this.
+_AT_ONCE = 0.5
 
 
 class Publisher:
-    """Has its own pool of connections, on which RabbitMQ confirms every message."""
+    """Has its own pool of connections."""
 
     def __init__(self, app: Celery) -> None:
         self.app = app
         self._pools: dict[int, Any] = {}
+        self._health = Health("the broker", lambda: self._on_a_channel(self.broker.ping))
         #: Called with the channel before each publish. A worker puts one of its patches here.
         self.prepare_channel: Callable[[Any], None] = lambda channel: None
 
@@ -35,51 +39,73 @@ class Publisher:
         return broker_of(self.app)
 
     def publish(self, envelope: Envelope, wait: float = 0.0) -> None:
-        """Send the envelope, to run in `wait` seconds. Raises unless the broker has taken it."""
+        """Send the envelope, to run in `wait` seconds. Raises unless it is known to be in a queue."""
         headers = {**envelope.headers, "eta": eta_in(wait)}
+        try:
+            self._health.call(self._on_a_channel, partial(self._put, envelope, headers))
+        except Exception as error:
+            if is_outage(error) and not isinstance(error, BrokerUnavailable):
+                raise BrokerUnavailable(str(error) or type(error).__name__) from error
+            raise
+        if self.app.conf.task_send_sent_event:
+            with suppress(Exception):  # an event is not worth sending the job twice for
+                self._on_a_channel(partial(self._send_event, envelope, headers))
+
+    def _on_a_channel(self, use: Callable[[Any], None]) -> None:
         pid = os.getpid()  # a forked process must not use its parent's sockets
         pool = self._pools.get(pid) or self._pools.setdefault(pid, self.broker.connection.Pool(_POOL_LIMIT))
-        with pool.acquire(block=True, timeout=TIMEOUT) as connection:
-            try:
-                self._send(connection, envelope, headers, after_failure=False)
-            except Exception:  # a pooled connection that has died, or a queue that is not there yet
-                self._send(connection, envelope, headers, after_failure=True)
-            if self.app.conf.task_send_sent_event:
-                with suppress(Exception):  # an event is not worth sending the job twice for
-                    self._send_event(connection, envelope, headers)
+        connection, started = pool.acquire(block=True, timeout=TIMEOUT), time.monotonic()
+        try:
+            self._use(connection, use)
+        except Exception as error:
+            # After a hang the message may yet arrive, so only a quick failure is tried again here.
+            if not is_outage(error) or time.monotonic() - started > _AT_ONCE:
+                raise
+            connection.maybe_switch_next()
+            self._use(connection, use)
+        finally:
+            connection.release()  # a `with` would close it after any error, even a refusal
 
-    def _send(
-        self, connection: Any, envelope: Envelope, headers: dict[str, Any], after_failure: bool
-    ) -> None:
-        route, channel = envelope.route, None
+    def _use(self, connection: Any, use: Callable[[Any], None]) -> None:
+        channel = None
         try:
             channel = connection.default_channel
             self.prepare_channel(channel)
-            Producer(channel, auto_declare=False).publish(
-                envelope.body,
-                content_type=envelope.content_type,
-                content_encoding=envelope.content_encoding,
-                compression=envelope.compression,
-                headers=dict(headers),
-                exchange=route.exchange,
-                routing_key=route.routing_key,
-                declare=self.broker.queues_to_declare(route, after_failure),
-                mandatory=True,
-                timeout=TIMEOUT,
-                **{"delivery_mode": 2, **envelope.properties},
-            )
+            use(channel)
+        except Unroutable:
+            raise
         except BaseException as error:
             with suppress(Exception):
-                connection.collect()  # a confirmation may still be on its way, and would be taken for the next
+                connection.collect()  # an answer may still be on its way, and would be taken for the next
             if channel is None and isinstance(error, Exception):
                 raise BrokerUnavailable(str(error)) from error
             raise
 
-    def _send_event(self, connection: Any, envelope: Envelope, headers: dict[str, Any]) -> None:
+    def _put(self, envelope: Envelope, headers: dict[str, Any], channel: Any) -> None:
+        route = narrowed(self.app, envelope.route)
+        publish = partial(
+            Producer(channel, auto_declare=False).publish,
+            envelope.body,
+            content_type=envelope.content_type,
+            content_encoding=envelope.content_encoding,
+            compression=envelope.compression,
+            exchange=route.exchange,
+            routing_key=route.routing_key,
+            timeout=TIMEOUT,
+            **{"delivery_mode": 2, **envelope.properties},
+        )
+        self.broker.put(channel, route, publish, dict(headers))
+
+    def _send_event(self, envelope: Envelope, headers: dict[str, Any], channel: Any) -> None:
         fields = {key: headers.get(key) for key in ("root_id", "parent_id", "retries", "eta", "expires")}
         fields |= {"args": headers.get("argsrepr"), "kwargs": headers.get("kwargsrepr")}
-        fields |= {"uuid": envelope.task_id, "name": envelope.task_name, **envelope.route.model_dump()}
-        self._events.publish("task-sent", fields, Producer(connection.default_channel, auto_declare=False))
+        fields |= {
+            "uuid": envelope.task_id,
+            "name": envelope.task_name,
+            **envelope.route.model_dump(exclude={"kind"}),
+        }
+        self._events.publish("task-sent", fields, Producer(channel, auto_declare=False))
+        self.broker.flush(channel)
 
     @cached_property
     def _events(self) -> Any:

@@ -52,6 +52,8 @@ class Report(HeaderPart):
 
     error: ErrorText | None = None
     next_steps_sent: bool = False
+    #: The job was revoked or cancelled while it was parked.
+    is_revoked: bool = False
 
 
 class _Work(HeaderPart):

@@ -1,10 +1,14 @@
 """Breakers, for code that wants to see them or force them."""
 
+import re
+from collections import Counter
+from collections.abc import Iterable
+
 from celery import Celery
 
 from celery_retrykit.execution.job import policy_of
 from celery_retrykit.guards.breaker import announce_change
-from celery_retrykit.guards.breaker_status import BreakerStatus, statuses
+from celery_retrykit.guards.breaker_status import BreakerList, BreakerStatus
 from celery_retrykit.guards.gate import key_text
 from celery_retrykit.guards.script import guard_id
 from celery_retrykit.policy.errors import PolicyError, brief, suggest
@@ -17,8 +21,32 @@ from celery_retrykit.text import one_line
 
 def breakers(app: Celery | None = None) -> list[BreakerStatus]:
     """The breakers in Redis that have seen a failure lately, or were forced; those that are not closed first."""
-    guards = get_runtime(app).redis_guards
-    found = statuses(guards.breaker) if guards else ()
+    listed = _list(get_runtime(app))
+    return _by_urgency(listed.all() if listed else ())
+
+
+def most_urgent(runtime: Runtime, limit: int) -> list[BreakerStatus]:
+    """As `breakers`, in a time that does not grow with their number. They are chosen by state, then by name."""
+    listed = _list(runtime)
+    return _by_urgency(listed.first(limit) if listed else ())
+
+
+def counts(runtime: Runtime, names: Iterable[str] = ()) -> Counter[tuple[str | None, str]]:
+    """By name and state. The name None stands for all the breakers."""
+    listed = _list(runtime)
+    return Counter(listed.counts(names) if listed else {})
+
+
+def with_id(runtime: Runtime, id_: str) -> BreakerStatus | None:
+    listed = _list(runtime) if re.fullmatch("breaker:[0-9a-f]{32}", id_) else None
+    return next(iter(listed.load([id_])), None) if listed else None
+
+
+def _list(runtime: Runtime) -> BreakerList | None:
+    return BreakerList(runtime.redis_guards.breaker) if runtime.redis_guards else None
+
+
+def _by_urgency(found: Iterable[BreakerStatus]) -> list[BreakerStatus]:
     return sorted(
         found, key=lambda status: (status.state == "closed", -status.held, status.name, status.key or "")
     )
@@ -57,8 +85,9 @@ def force(runtime: Runtime, id_: str, name: str, key: str | None, state: str, by
 
 
 def check_breaker_name(runtime: Runtime, name: str) -> None:
-    known = {*policies_by_breaker(runtime), *(status.name for status in breakers(runtime.app))}
-    if name not in known:
+    known = set(policies_by_breaker(runtime))
+    if name not in known and not any(n for (named, _), n in counts(runtime, [name]).items() if named == name):
+        known |= {status.name for status in most_urgent(runtime, 100)}
         raise PolicyError(
             f"No breaker is named {brief(name)}. {suggest(name, known) if known else ''}".strip()
         )

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kombu.exceptions import EncodeError
@@ -10,6 +10,7 @@ from kombu.exceptions import EncodeError
 from celery_retrykit.jobs import rows
 from celery_retrykit.jobs.outbox import publish, send_owed
 from celery_retrykit.log import error_line, warn_rarely
+from celery_retrykit.messages.brokers.base import Unroutable
 from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
 from celery_retrykit.operations.arguments import Arguments
 from celery_retrykit.runtime import Runtime
@@ -37,6 +38,8 @@ class Requeuer:
     sent: int = 0
     #: Why sending stopped. The dispatcher sends the rest.
     trouble: str | None = None
+    #: For each row that is failed again because it has no queue to go to, why.
+    unroutable: list[str] = field(default_factory=list)
 
     def requeue(
         self,
@@ -88,6 +91,8 @@ class Requeuer:
                     self.runtime, job_id, _run_here if self.runtime.app.conf.task_always_eager else publish
                 )
                 self.sent += 1
+            except Unroutable as error:
+                self.unroutable.append(str(error))
             except Exception as error:
                 self.trouble = error_line(error)
                 warn_rarely("Cannot send a requeued job now; a dispatcher will", error)

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from celery import Celery
 
-from celery_retrykit.jobs import revocations
+from celery_retrykit.jobs.sending import drop
 from celery_retrykit.policy.guards import GUARDS
 from celery_retrykit.runtime import Runtime, get_runtime
 from celery_retrykit.stores.parking import Parked, ParkingStore
@@ -59,7 +59,7 @@ def run_now(runtime: Runtime, key: str) -> Parked | None:
 def cancel(runtime: Runtime, key: str, by: str = "") -> Parked | None:
     claimed = _claim(runtime, key)
     for store, job in claimed:
-        revocations.drop(runtime, store, job, by)
+        drop(runtime, store, job, by)
     return claimed[0][1] if claimed else None
 
 

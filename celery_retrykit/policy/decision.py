@@ -7,7 +7,16 @@ from enum import StrEnum
 from celery_retrykit.policy.backoff import Backoff, Exponential
 from celery_retrykit.policy.classify import Classifier, OnFault, ask
 from celery_retrykit.policy.http import Response, retry_after
-from celery_retrykit.policy.outcomes import BadResult, Discard, GiveUp, RetryLater, Snooze
+from celery_retrykit.policy.outcomes import (
+    BadResult,
+    Discard,
+    GiveUp,
+    HeldTooLong,
+    JobExpired,
+    RetriesExhausted,
+    RetryLater,
+    Snooze,
+)
 from celery_retrykit.policy.retry_policy import RetryContext
 
 _FALLBACK_BACKOFF = Exponential()
@@ -22,6 +31,11 @@ class Reason(StrEnum):
     HELD_TOO_LONG = "held_too_long"
     UNKNOWN_TASK = "unknown_task"
     UNDECODABLE = "undecodable"
+    UNROUTABLE = "unroutable"
+
+
+#: The errors by which a rule names a reason to give up.
+_ERROR_OF: dict[Reason, type[Exception]] = {Reason.EXPIRED: JobExpired, Reason.HELD_TOO_LONG: HeldTooLong}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +61,8 @@ class Again:
     rule: int | None = None
     #: The wait is the server's Retry-After, which is longer than the backoff.
     is_servers_wish: bool = field(default=False, compare=False)
+    #: The policy goes by HTTP status, and the error has none that can be read.
+    lacks_status: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,17 +79,13 @@ def decide(
     context: RetryContext, failure: Failure, *, now: float, rng: random.Random, on_fault: OnFault
 ) -> Decision:
     """Decide by `context.policy`. Changes nothing, and survives any user function that raises."""
-    decision = _Case(context, failure, now, rng, on_fault).decide()
-    if isinstance(decision, Stop):
-        return decision
-    policy, due = context.policy, now + decision.wait
-    if not decision.spends_attempt and context.held + decision.wait > policy.max_hold:
-        return Stop(Reason.HELD_TOO_LONG)
-    if context.expires is not None and due > context.expires:
-        return Stop(Reason.EXPIRED)
-    if policy.max_elapsed is not None and due - context.started > policy.max_elapsed:
-        return Stop(Reason.CRASHED if failure.crashed else Reason.EXHAUSTED)
-    return decision
+    case = _Case(context, failure, now, rng, on_fault)
+    decision = case.within_limits(case.decide())
+    return (
+        replace(decision, discard=True)
+        if isinstance(decision, Stop) and case.is_discarded(decision)
+        else decision
+    )
 
 
 @dataclass(slots=True)
@@ -91,7 +103,9 @@ class _Case:
         if self.failure.crashed:
             if context.crashes + 1 >= policy.max_crashes or context.is_last_attempt:
                 return Stop(Reason.CRASHED)
-            return self._by_policy()
+            index = Classifier(policy, error, self.on_fault).rule()
+            by_rule = self._by_policy() if index is None else self._by_rule(index, None)
+            return replace(by_rule, reason=Reason.CRASHED) if isinstance(by_rule, Stop) else by_rule
         if asked := self.failure.asked or (error if isinstance(error, RetryLater) else None):
             return self._as_asked(asked)
         if isinstance(error, GiveUp | Discard):
@@ -103,7 +117,40 @@ class _Case:
         classifier = Classifier(policy, error, self.on_fault)
         if (index := classifier.rule()) is not None:
             return self._by_rule(index, classifier.response)
-        return self._by_policy(classifier.response) if classifier.retryable() else Stop(Reason.NOT_RETRYABLE)
+        if not classifier.retryable():
+            return Stop(Reason.NOT_RETRYABLE)
+        decision = self._by_policy(classifier.response)
+        lacks_status = policy.retry_on_status is not None and classifier.response is None
+        return replace(decision, lacks_status=lacks_status) if isinstance(decision, Again) else decision
+
+    def within_limits(self, decision: Decision) -> Decision:
+        if isinstance(decision, Stop):
+            return decision
+        context, policy, due = self.context, self.context.policy, self.now + decision.wait
+        if not decision.spends_attempt and context.held + decision.wait > policy.max_hold:
+            return Stop(Reason.HELD_TOO_LONG)
+        if context.expires is not None and due > context.expires:
+            return Stop(Reason.EXPIRED)
+        if policy.max_elapsed is not None and due - context.started > policy.max_elapsed:
+            return Stop(Reason.CRASHED if self.failure.crashed else Reason.EXHAUSTED)
+        return decision
+
+    def is_discarded(self, stop: Stop) -> bool:
+        """Whether a rule discards a job that stops for a reason in which the rules have had no say so far."""
+        policy, failure = self.context.policy, self.failure
+        if stop.discard or not policy.rules:
+            return stop.discard
+        ending = RetriesExhausted if isinstance(failure.error, BadResult) else _ERROR_OF.get(stop.reason)
+        index = next((index for index, rule in enumerate(policy.rules) if ending in (rule.on or ())), None)
+        is_unseen = (
+            failure.final
+            or failure.crashed
+            or failure.asked
+            or isinstance(failure.error, GiveUp | RetryLater)
+        )
+        if index is None and is_unseen:
+            index = Classifier(policy, failure.error, self.on_fault).rule()
+        return index is not None and policy.rules[index].action == "discard"
 
     def _as_asked(self, asked: RetryLater) -> Decision:
         limit = asked.max_attempts or self.context.policy.max_attempts

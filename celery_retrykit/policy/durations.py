@@ -17,6 +17,8 @@ LONGEST = 10 * 365 * 86400.0
 
 # pytimeparse2 reads a number with two points, or a lone point, as zero.
 _BROKEN_NUMBER = re.compile(r"\.\d*\.|(?<!\d)\.(?!\d)")
+# It also takes the digit that follows "mo" or "yr" for a part of that word.
+_AFTER_A_UNIT = re.compile(r"(?<=[^\W\d])(?=\d)")
 
 
 def to_seconds(value: object) -> float:
@@ -25,7 +27,7 @@ def to_seconds(value: object) -> float:
         seconds = value.total_seconds()
     elif isinstance(value, str):
         if len(value) <= 100 and not _BROKEN_NUMBER.search(value):
-            seconds = pytimeparse2.parse(value.strip())
+            seconds = pytimeparse2.parse(_AFTER_A_UNIT.sub(" ", value.strip()))
     elif isinstance(value, int | float | Decimal) and not isinstance(value, bool):
         seconds = value
     if seconds is None or seconds != seconds:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from functools import singledispatch
+from http import HTTPStatus
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import BeforeValidator
@@ -14,6 +15,9 @@ from celery_retrykit.policy.errors import PolicyError, brief
 from celery_retrykit.policy.model import Listed
 
 E = TypeVar("E", bound=BaseException)
+
+#: OpenAI, Anthropic and Azure also give the wait in milliseconds.
+_RETRY_AFTER_UNITS = {"retry-after": 1, "retry-after-ms": 1000, "x-ms-retry-after-ms": 1000}
 
 
 class Response(NamedTuple):
@@ -27,10 +31,15 @@ def _read(error: BaseException) -> tuple[Any, Any] | None:
     if isinstance(response, Mapping) and "ResponseMetadata" in response:  # botocore
         metadata = response["ResponseMetadata"]
         return metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders")
-    for holder in (response, error):  # requests and httpx; then aiohttp and urllib
-        for name in ("status_code", "status"):
-            if isinstance(status := getattr(holder, name, None), int):
-                return status, getattr(holder, "headers", None)
+    holders = (response, getattr(error, "resp", None), error)
+    for holder in holders:
+        for name in ("status_code", "http_status", "status", "code"):
+            status = getattr(holder, name, None)
+            # Many errors have a `code` of their own, which only looks like a status.
+            if isinstance(status, HTTPStatus if name == "code" else int):
+                found = (getattr(each, "headers", None) for each in holders)
+                # The response of httplib2, which Google's client uses, is itself a dict of its headers.
+                return status, next(filter(None, found), holder if isinstance(holder, Mapping) else None)
     return None
 
 
@@ -48,8 +57,12 @@ def response_of(error: BaseException) -> Response | None:
 
 def retry_after(response: Response, now: float) -> float:
     """The seconds that the server asked for. Zero if it asked for none, or for nonsense."""
-    values = [value for name, value in (response.headers or {}).items() if name.lower() == "retry-after"]
-    return max((_seconds(str(value)[:200], now) for value in values), default=0.0)
+    waits = [
+        _seconds(str(value)[:200], now) / per_second
+        for name, value in (response.headers or {}).items()
+        if (per_second := _RETRY_AFTER_UNITS.get(name.lower()))
+    ]
+    return max(waits, default=0.0)
 
 
 def _seconds(value: str, now: float) -> float:

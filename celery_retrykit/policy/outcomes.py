@@ -11,13 +11,15 @@ class RetryLater(Exception):
 
     #: A limit that replaces the policy's for this one decision.
     max_attempts: int | None = None
+    #: What `self.retry()` was given in place of an error.
+    note = ""
 
     def __init__(self, delay: DurationLike | None = None) -> None:
         self.delay = None if delay is None else to_seconds(delay)
         super().__init__(self.delay)
 
     def __str__(self) -> str:
-        return "asked to be retried"
+        return self.note or "asked to be retried"
 
 
 class Snooze(Exception):

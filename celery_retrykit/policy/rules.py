@@ -17,6 +17,31 @@ from celery_retrykit.policy.references import (
     load_unary,
 )
 
+_STOPS = ("give_up", "discard")
+#: The errors that are not the policy's to retry, and the actions that a rule can still take on them.
+_POSSIBLE_ACTIONS = {
+    **dict.fromkeys(
+        [
+            f"celery_retrykit.policy.outcomes.{n}"
+            for n in ("JobExpired", "HeldTooLong", "StateError", "GiveUp")
+        ],
+        _STOPS,
+    ),
+    "celery_retrykit.policy.outcomes.Discard": ("discard",),
+    "celery_retrykit.policy.outcomes.Snooze": (),
+    "celery_retrykit.policy.outcomes.RetryLater": (),
+    **dict.fromkeys([f"celery.exceptions.{name}" for name in ("Ignore", "Reject", "Retry")], ()),
+}
+
+
+def _check_is_obeyed(cls: type[Exception], action: str) -> None:
+    possible = _POSSIBLE_ACTIONS.get(f"{cls.__module__}.{cls.__qualname__}")
+    if possible is not None and action not in possible:
+        fix = f"Its action can only be {' or '.join(map(repr, possible))}." if possible else "Remove it."
+        raise PolicyError(
+            f"{cls.__name__} says by itself what follows, so {action!r} would be ignored. {fix}"
+        )
+
 
 class Rule(Model):
     """Applies `action` to an error that meets all of `on`, `status` and `when` that are given."""
@@ -55,6 +80,8 @@ class Rule(Model):
     def loaded(self) -> Self:
         with blame(key="on"):
             on = self.on and tuple(map(load_exception, self.on))
+            for cls in on or ():
+                _check_is_obeyed(cls, self.action)
         with blame(key="when"):
             when = self.when and load_unary(self.when)
         with blame(key="backoff"):

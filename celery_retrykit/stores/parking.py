@@ -6,6 +6,8 @@ from typing import Protocol
 from uuid import uuid4
 
 PARKED_FORMAT = 1
+#: A lease takes no more than this, unless one message alone is larger.
+LEASE_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -15,6 +17,8 @@ class Parked:
     task_id: str
     task_name: str
     why: str
+    #: Eight hex digits that stand for the job's queue. Empty for a job that the first release parked.
+    lane: str = ""
     #: Empty in listings.
     message: bytes = field(default=b"", repr=False)
     #: Seconds since the epoch, set by the store.
@@ -26,11 +30,14 @@ class Parked:
 class ParkingStore(Protocol):
     """A leased job is hidden from others until it is removed or released, or its lease ends."""
 
+    def ping(self) -> None:
+        """Return once the store answers."""
+
     def park(self, job: Parked, wait: float) -> None:
         """Keep `job` for `wait` seconds, in place of any with its key."""
 
-    def lease(self, limit: int, seconds: float) -> list[Parked]:
-        """Lease up to `limit` due jobs, the longest due first."""
+    def lease(self, limit: int, seconds: float, most_bytes: int = LEASE_BYTES) -> list[Parked]:
+        """Lease up to `limit` due jobs. The lanes take turns, and in each the longest due comes first."""
 
     def claim(self, key: str, seconds: float) -> Parked | None:
         """Lease one job, due or not, unless someone holds its lease."""

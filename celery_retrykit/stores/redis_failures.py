@@ -11,16 +11,22 @@ from celery_retrykit.stores.redis_client import Client
 
 _ROW = TypeAdapter(Row)
 _PAGE = 200
+_UNINDEXED = 20
 
 _SAVE = """
-local row, by_time, outbox = KEYS[1], KEYS[2], KEYS[3]
-local job_id, revision, data, failed_at, changed_at, status_set, send_at, message = unpack(ARGV)
+local row, by_time, by_id, outbox = unpack(KEYS)
+local job_id, revision, data, failed_at, changed_at, status_set, send_at, entry = unpack(ARGV)
+local message = ARGV[9]
 if (redis.call('HGET', row, 'revision') or '0') ~= revision then return 0 end
 if message then redis.call('HSET', row, 'message', message) end
 redis.call('HSET', row, 'row', data)
 redis.call('HINCRBY', row, 'revision', 1)
 redis.call('ZADD', by_time, failed_at, job_id)
-for i = 3, #KEYS do redis.call('ZREM', KEYS[i], job_id) end
+local old_entry = redis.call('HGET', row, 'entry')
+if old_entry then redis.call('ZREM', by_id, old_entry) end
+redis.call('HSET', row, 'entry', entry)
+redis.call('ZADD', by_id, 0, entry)
+for i = 4, #KEYS do redis.call('ZREM', KEYS[i], job_id) end
 if send_at ~= '' then
   redis.call('ZADD', outbox, send_at, job_id)
 else
@@ -29,9 +35,10 @@ end
 return 1
 """
 _PRUNE = """
-local status_set, by_time, before, limit, row = KEYS[1], KEYS[2], unpack(ARGV)
+local status_set, by_time, by_id, before, limit, row = KEYS[1], KEYS[2], KEYS[3], unpack(ARGV)
 local job_ids = redis.call('ZRANGEBYSCORE', status_set, '-inf', '(' .. before, 'LIMIT', 0, limit)
 for _, job_id in ipairs(job_ids) do
+  redis.call('ZREM', by_id, redis.call('HGET', row .. job_id, 'entry') or '')
   redis.call('DEL', row .. job_id)
   redis.call('ZREM', status_set, job_id)
   redis.call('ZREM', by_time, job_id)
@@ -40,13 +47,18 @@ return #job_ids
 """
 
 
+def _entry(row: Row) -> str:
+    return f"{row.task_id}\n{row.job_id}"
+
+
 class RedisFailures:
-    """A hash for each row. Sorted sets list all by time; each is also in the outbox, or under its status."""
+    """A hash for each row. Sorted sets list all by time and by task id, and each in the outbox or under its status."""
 
     def __init__(self, client: Client, prefix: str) -> None:
         self.client = client
         self._row = f"{prefix}:failed:job:"
         self._by_time = f"{prefix}:failed:by-time"
+        self._by_id = f"{prefix}:failed:by-task-id"
         self._outbox = f"{prefix}:failed:outbox"
         self._by_status = {status.value: f"{prefix}:failed:status:{status}" for status in Status}
         self._save, self._prune = map(client.register_script, (_SAVE, _PRUNE))
@@ -67,25 +79,61 @@ class RedisFailures:
         data = _ROW.dump_json(replace(row, revision=row.revision + 1))
         times = row.failed_at.timestamp(), row.changed_at.timestamp()
         send_at = "" if row.send_at is None else row.send_at
-        args = [row.job_id, row.revision, data, *times, self._by_status[row.status], send_at]
-        keys = [self._row + row.job_id, self._by_time, self._outbox, *self._by_status.values()]
+        args = [row.job_id, row.revision, data, *times, self._by_status[row.status], send_at, _entry(row)]
+        keys = [self._row + row.job_id, self._by_time, self._by_id, self._outbox, *self._by_status.values()]
         return bool(self._save(keys, args if message is None else [*args, message]))
 
     def find(self, where: RowFilter) -> Iterator[Row]:
+        pages = [self._with_ids(where.ids)] if where.ids else self._pages(where)
+        for job_ids in pages:
+            found = (row for row in self.get_many(job_ids) if row and where.admits(row))
+            yield from sorted(found, key=lambda row: row.failed_at, reverse=True)
+
+    def _pages(self, where: RowFilter) -> Iterator[list[str]]:
         newest = where.failed_before.timestamp() if where.failed_before else "+inf"
         oldest = where.failed_after.timestamp() if where.failed_after else "-inf"
-        job_ids = [job_id.decode() for job_id in self.client.zrevrangebyscore(self._by_time, newest, oldest)]
-        for start in range(0, len(job_ids), _PAGE):
-            yield from (
-                row for row in self.get_many(job_ids[start : start + _PAGE]) if row and where.admits(row)
+        while page := self.client.zrevrangebyscore(self._by_time, newest, oldest, 0, _PAGE, withscores=True):
+            last = page[-1][1]  # a page takes every row of its last moment, so the next can start after that
+            job_ids = [job_id for job_id, at in page if at > last] + self.client.zrangebyscore(
+                self._by_time, last, last
             )
+            yield [job_id.decode() for job_id in job_ids]
+            newest = f"({last!r}"
+
+    def _with_ids(self, ids: Sequence[str]) -> list[str]:
+        """The job ids that these may stand for."""
+        if self.client.zcard(self._by_id) != self.client.zcard(self._by_time):
+            self._mend_index()
+        pipeline = self.client.pipeline(transaction=False)
+        for id_ in ids:
+            pipeline.zrangebylex(self._by_id, f"[{id_}\n", f"({id_}\v")
+        entries = [entry for found in pipeline.execute() for entry in found]
+        # Those of the first release, which keeps no index, are among the newest.
+        newest = self.client.zrevrange(self._by_time, 0, _UNINDEXED - 1)
+        return list({*ids, *(entry.decode().rpartition("\n")[2] for entry in entries + newest)})
+
+    def _mend_index(self) -> None:
+        """The first release has written or pruned rows."""
+        indexed = {
+            entry.decode().rpartition("\n")[2]: entry
+            for entry, _ in self.client.zscan_iter(self._by_id, count=_PAGE)
+        }
+        for job_ids in self._pages(RowFilter()):
+            missing = [job_id for job_id in job_ids if indexed.pop(job_id, None) is None]
+            if entries := {_entry(row): 0 for row in self.get_many(missing) if row}:
+                self.client.zadd(self._by_id, entries)
+        for job_id, entry in indexed.items():
+            if not self.client.exists(self._row + job_id):
+                self.client.zrem(self._by_id, entry)
 
     def unsent(self, now: float, limit: int) -> list[str]:
         return [job_id.decode() for job_id in self.client.zrangebyscore(self._outbox, "-inf", now, 0, limit)]
 
     def prune(self, status: str, before: datetime, limit: int) -> int:
         return int(
-            self._prune([self._by_status[status], self._by_time], [before.timestamp(), limit, self._row])
+            self._prune(
+                [self._by_status[status], self._by_time, self._by_id], [before.timestamp(), limit, self._row]
+            )
         )
 
     def after_commit(self, action: Callable[[], object]) -> None:

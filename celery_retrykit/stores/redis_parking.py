@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from celery_retrykit.stores.parking import PARKED_FORMAT, Parked
+from celery_retrykit.stores.parking import LEASE_BYTES, PARKED_FORMAT, Parked
 from celery_retrykit.stores.redis_client import LUA_NOW, Client
 
 #: The keys of the store, after its prefix:
 #: sorted sets by due time, by the end of a lease and by name; hashes of labels and of messages;
-#: and a sorted set of the jobs that guards hold.
+#: a sorted set of the jobs that guards hold; and one of the waiting jobs, by lane and then by due time.
 PARKING_KEYS = (
     "parked:due",
     "parked:leased",
@@ -18,23 +18,44 @@ PARKING_KEYS = (
     "parked:labels",
     "parked:messages",
     "parked:held",
+    "parked:lanes",
 )
 
 # A label is the job's token (32 characters), then JSON.
 LUA_PARKING = (
     LUA_NOW
     + """
-local due, leased, names, labels, messages, held = unpack(KEYS, 1, 6)
+local due, leased, names, labels, messages, held, lanes = unpack(KEYS, 1, 7)
+-- A job's entry in `lanes`: 8 characters of lane, 19 of due time, then its key. The first release keeps no entries,
+-- and changes `due` behind their back, so they are only hints.
+local function entry(key, at)
+  local lane = string.match(redis.call('HGET', labels, key) or '', '"lane": "(%x+)"')
+  return lane and lane .. string.format('%019.6f', math.max(tonumber(at), 0)) .. key
+end
+local function stop_waiting(key)
+  local at = redis.call('ZSCORE', due, key)
+  local old = at and entry(key, at)
+  if old then redis.call('ZREM', lanes, old) end
+  if at then redis.call('ZREM', due, key) end
+end
+local function wait_until(key, at)
+  stop_waiting(key)
+  redis.call('ZADD', due, num(at), key)
+  local new = entry(key, num(at))
+  if new then redis.call('ZADD', lanes, 0, new) end
+end
 local function park(key, label, message, wait)
-  redis.call('HSET', messages, key, message)
+  redis.call('HSET', messages, key, message)  -- first, so that a full Redis refuses the whole script
+  stop_waiting(key)
   redis.call('HSET', labels, key, label)
   redis.call('ZADD', names, 0, key)
   redis.call('ZREM', leased, key)
   redis.call('ZREM', held, key)
-  redis.call('ZADD', due, num(now + wait), key)
+  wait_until(key, now + wait)
 end
 local function take(key, score, seconds)
-  redis.call('ZREM', due, key)
+  stop_waiting(key)
+  redis.call('ZREM', leased, key)  -- after a removal, a full Redis lets the script go on
   redis.call('ZADD', leased, num(now + seconds), key)
   return {key, score, redis.call('HGET', labels, key) or '', redis.call('HGET', messages, key) or ''}
 end
@@ -47,13 +68,44 @@ _PARK = LUA_PARKING + "park(ARGV[1], ARGV[2], ARGV[3], ARGV[4])"
 _LEASE = (
     LUA_PARKING
     + """
-local jobs = {}
-for _, set in ipairs({leased, due}) do
-  local found = redis.call('ZRANGEBYSCORE', set, '-inf', num(now), 'WITHSCORES', 'LIMIT', 0, ARGV[1])
-  for i = 1, math.min(#found, 2 * (ARGV[1] - #jobs)), 2 do
-    jobs[#jobs + 1] = take(found[i], found[i + 1], ARGV[2])
+local limit, seconds, room = tonumber(ARGV[1]), ARGV[2], tonumber(ARGV[3])
+local jobs, is_full = {}, false
+local function offer(key, score)
+  if is_full then return end
+  room = room - redis.call('HSTRLEN', messages, key)
+  if room >= 0 or #jobs == 0 then jobs[#jobs + 1] = take(key, score, seconds) end
+  is_full = room <= 0 or #jobs == limit
+end
+local function longest_due(set)
+  local found = redis.call('ZRANGEBYSCORE', set, '-inf', num(now), 'WITHSCORES', 'LIMIT', 0, limit - #jobs)
+  for i = 1, #found, 2 do offer(found[i], found[i + 1]) end
+end
+-- The due entries of each lane that has any. The set leads from one lane straight to the next.
+local function due_lanes()
+  local found, from = {}, '-'
+  while true do
+    local head = redis.call('ZRANGEBYLEX', lanes, from, '+', 'LIMIT', 0, 1)[1]
+    if not head then return found end
+    local lane = string.sub(head, 1, 8)
+    if tonumber(string.sub(head, 9, 27)) <= now then found[#found + 1] = lane end
+    from = '(' .. lane .. '~'
   end
 end
+
+longest_due(leased)
+local turns = due_lanes()
+local share, first = math.ceil(limit / math.max(#turns, 1)), tonumber(clock[2])
+for turn = 1, #turns do
+  if is_full then break end
+  local lane = turns[(first + turn) % #turns + 1]
+  local last = '(' .. lane .. string.format('%019.6f', now) .. '~'
+  for _, hint in ipairs(redis.call('ZRANGEBYLEX', lanes, '[' .. lane, last, 'LIMIT', 0, share)) do
+    local key = string.sub(hint, 28)
+    local at = redis.call('ZSCORE', due, key)
+    if at and entry(key, at) == hint then offer(key, at) else redis.call('ZREM', lanes, hint) end
+  end
+end
+longest_due(due)
 return jobs
 """
 )
@@ -70,7 +122,7 @@ _RELEASE = (
     + """
 for i = 2, #ARGV, 2 do
   if current(ARGV[i], ARGV[i + 1]) and redis.call('ZREM', leased, ARGV[i]) == 1 then
-    redis.call('ZADD', due, num(now + ARGV[1]), ARGV[i])
+    wait_until(ARGV[i], now + ARGV[1])
   end
 end
 """
@@ -80,7 +132,8 @@ _REMOVE = (
     + """
 for i = 1, #ARGV, 2 do
   if current(ARGV[i], ARGV[i + 1]) then
-    for _, set in ipairs({due, leased, names, held}) do redis.call('ZREM', set, ARGV[i]) end
+    stop_waiting(ARGV[i])
+    for _, set in ipairs({leased, names, held}) do redis.call('ZREM', set, ARGV[i]) end
     redis.call('HDEL', labels, ARGV[i])
     redis.call('HDEL', messages, ARGV[i])
   end
@@ -92,7 +145,8 @@ _PAGE = 500
 
 def label_of(job: Parked, guard: str | None = None) -> str:
     fields = {"v": PARKED_FORMAT, "id": job.task_id, "task": job.task_name, "why": job.why}
-    return job.token + json.dumps(fields | {"guard": guard} if guard else fields)
+    more = {"lane": job.lane, "guard": guard}
+    return job.token + json.dumps(fields | {name: value for name, value in more.items() if value})
 
 
 def _job(key: bytes, due: bytes | float, label: bytes, message: bytes = b"") -> Parked:
@@ -121,16 +175,19 @@ class RedisParking:
     def __init__(self, client: Client, prefix: str) -> None:
         self.client = client
         self.redis_keys = [f"{prefix}:{name}" for name in PARKING_KEYS]
-        self._due, _, self._names, self._labels, _, self._held = self.redis_keys
+        self._due, _, self._names, self._labels, _, self._held, _ = self.redis_keys
         self._scripts = {
             text: client.register_script(text) for text in (_PARK, _LEASE, _CLAIM, _RELEASE, _REMOVE)
         }
 
+    def ping(self) -> None:
+        self.client.ping()
+
     def park(self, job: Parked, wait: float) -> None:
         self._run(_PARK, job.key, label_of(job), job.message, wait)
 
-    def lease(self, limit: int, seconds: float) -> list[Parked]:
-        return [_job(*reply) for reply in self._run(_LEASE, limit, seconds)]
+    def lease(self, limit: int, seconds: float, most_bytes: int = LEASE_BYTES) -> list[Parked]:
+        return [_job(*reply) for reply in self._run(_LEASE, limit, seconds, most_bytes)]
 
     def claim(self, key: str, seconds: float) -> Parked | None:
         reply = self._run(_CLAIM, key, seconds)

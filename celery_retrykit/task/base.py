@@ -1,21 +1,33 @@
 """The base class of tasks that retry by a policy."""
 
 import functools
+import math
 from typing import Any
 
 from celery import Celery, Task, signals
 from celery.exceptions import Retry
 from celery.result import EagerResult
 
+from celery_retrykit.execution.job import policy_of
 from celery_retrykit.execution.run import active_run
 from celery_retrykit.messages.header import HEADER, first_header
 from celery_retrykit.policy.registry import PolicyLike
+from celery_retrykit.settings import get_settings
 from celery_retrykit.task import eager, manual_retry
 from celery_retrykit.task.options import HANDLERS, refuse_conflicts
 from celery_retrykit.task.protection import install, intercept_calls, is_protected
 
 #: The protected tasks of every app. The publish signal tells only a task's name.
 _names: set[str] = set()
+
+
+class _MaxRetries:
+    """`self.max_retries`, by the policy. With no limit it is infinity, so that comparing it with a count works."""
+
+    def __get__(self, task: Task | None, owner: type | None = None) -> Any:
+        if task is None or not is_protected(task):
+            return Task.max_retries
+        return (policy_of(task, get_settings(task.app)).max_attempts or math.inf) - 1
 
 
 class RetryTask(Task):  # type: ignore[misc]
@@ -27,6 +39,7 @@ class RetryTask(Task):  # type: ignore[misc]
 
     policy: PolicyLike | None
     retries_by_policy = True
+    max_retries = _MaxRetries()
 
     # A failure is acknowledged because, by then, its row or its next message is written.
     acks_late = acks_on_failure_or_timeout = True
@@ -54,7 +67,7 @@ class RetryTask(Task):  # type: ignore[misc]
         self,
         args: Any = None,
         kwargs: Any = None,
-        exc: BaseException | None = None,
+        exc: Any = None,
         throw: bool = True,
         eta: Any = None,
         countdown: float | None = None,

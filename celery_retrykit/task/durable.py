@@ -24,7 +24,6 @@ from celery_retrykit.policy.errors import blame
 from celery_retrykit.policy.references import load
 from celery_retrykit.policy.registry import PolicyLike
 from celery_retrykit.runtime import Runtime, get_runtime
-from celery_retrykit.settings import django_settings
 from celery_retrykit.task.base import RetryTask
 from celery_retrykit.task.durable_types import (
     DurableDecorator,
@@ -33,7 +32,8 @@ from celery_retrykit.task.durable_types import (
     TakesClass,
     TakesSelf,
 )
-from celery_retrykit.task.hand_off import after_commit, hand_off
+from celery_retrykit.task.hand_off import hand_off
+from celery_retrykit.task.transactions import after_commit, savepoints
 
 P = ParamSpec("P")
 S = TypeVar("S")
@@ -145,12 +145,7 @@ class Durable:
         return (cls if self.receives == "class" else cls(),)
 
     def _transaction(self) -> AbstractContextManager[Any]:
-        settings = django_settings() if self.savepoint else None
-        if settings is None or "dummy" in settings.DATABASES.get("default", {}).get("ENGINE", "dummy"):
-            return nullcontext()
-        from django.db import transaction
-
-        return transaction.atomic()
+        return savepoints() if self.savepoint else nullcontext()
 
 
 def _refuse_unreachable(target: Any) -> None:

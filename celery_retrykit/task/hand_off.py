@@ -1,6 +1,5 @@
 """Passing a durable call from its caller to the workers, in step with the caller's transaction."""
 
-from collections.abc import Callable
 from functools import partial
 
 from celery import Task
@@ -8,28 +7,11 @@ from celery import Task
 from celery_retrykit.jobs.sending import Outgoing, must_park, send
 from celery_retrykit.log import warn_rarely
 from celery_retrykit.runtime import Runtime
-from celery_retrykit.settings import django_settings
 from celery_retrykit.stores.parking import ParkingStore
 from celery_retrykit.task.eager import replay
+from celery_retrykit.task.transactions import after_commit, open_transactions
 
 _LEASE = 10.0
-
-
-def in_transaction() -> bool:
-    if django_settings() is None:
-        return False
-    from django.db import connection
-
-    return connection.in_atomic_block
-
-
-def after_commit(action: Callable[[], None]) -> None:
-    if in_transaction():
-        from django.db import transaction
-
-        transaction.on_commit(action)
-    else:
-        action()
 
 
 def hand_off(runtime: Runtime, task: Task, outgoing: Outgoing) -> None:
@@ -37,7 +19,7 @@ def hand_off(runtime: Runtime, task: Task, outgoing: Outgoing) -> None:
     database = runtime.database
     if runtime.app.conf.task_always_eager:
         after_commit(partial(_run_eagerly, runtime, task, outgoing))
-    elif database and database.alias == "default" and in_transaction():
+    elif database and open_transactions() == [database.alias]:
         # Parked inside the transaction, the job survives a crash right after the commit.
         parked = outgoing.parked(runtime.codec)
         database.parking.park(parked, outgoing.wait)
@@ -55,7 +37,7 @@ def _run_eagerly(runtime: Runtime, task: Task, outgoing: Outgoing) -> None:
 def _hurry(runtime: Runtime, store: ParkingStore, key: str, outgoing: Outgoing) -> None:
     """Publish at once a job that need not be parked. Failing that, the dispatcher will."""
     try:
-        if not must_park(runtime, outgoing.wait) and (job := store.claim(key, _LEASE)):
+        if not must_park(runtime, outgoing) and (job := store.claim(key, _LEASE)):
             try:
                 runtime.publisher.publish(outgoing.envelope, outgoing.wait)
             except Exception:

@@ -21,7 +21,11 @@ def refuse_conflicts(cls: type[Task]) -> None:
     owner = f"Task {cls.name or cls.__qualname__!r}"
     found = [name for name in _AUTORETRY if getattr(cls, name, None)]
     found += ["retry_jitter"] * hasattr(cls, "retry_jitter")
-    found += ["max_retries"] * any("max_retries" in vars(c) for c in cls.__mro__ if c not in Task.__mro__)
+    inherited = (
+        *Task.__mro__,
+        *(c for c in cls.__mro__ if "retries_by_policy" in vars(c)),
+    )  # RetryTask has its own
+    found += ["max_retries"] * any("max_retries" in vars(c) for c in cls.__mro__ if c not in inherited)
     if found:
         problem = f"a RetryTask takes this from its policy. Write policy={_equivalent(cls)!r} instead."
         raise PolicyError(problem, ", ".join(found), owner)
@@ -82,17 +86,26 @@ def _equivalent(cls: type[Task]) -> dict[str, Any]:
     retry_kwargs = getattr(cls, "retry_kwargs", None) or {}
     retries = retry_kwargs.get("max_retries", cls.max_retries)
     policy: dict[str, Any] = {"max_attempts": retries + 1 if isinstance(retries, int) else None}
-    for theirs, ours in (("autoretry_for", "retry_on"), ("dont_autoretry_for", "never_retry_on")):
-        if classes := getattr(cls, theirs, None):
-            listed = classes if isinstance(classes, list | tuple | set) else [classes]
-            policy[ours] = [f"{c.__module__}.{c.__qualname__}".removeprefix("builtins.") for c in listed]
+    retried, never = (_classes(getattr(cls, name, None)) for name in ("autoretry_for", "dont_autoretry_for"))
+    # With no autoretry_for, only `self.retry()` retries. In Celery, dont_autoretry_for wins over any subclass.
+    policy["retry_on"] = [_path(c) for c in retried if not issubclass(c, never)]
+    if never:
+        policy["never_retry_on"] = list(map(_path, never))
     if factor := getattr(cls, "retry_backoff", None):
         policy["backoff"] = {
             "type": "exponential",
-            "initial": max(1, int(factor)),
-            "max": getattr(cls, "retry_backoff_max", 600),
+            "initial": min(max(1, int(factor)), longest := getattr(cls, "retry_backoff_max", 600)),
+            "max": longest,
             "jitter": "full" if getattr(cls, "retry_jitter", True) else 0,
         }
     else:
         policy["backoff"] = retry_kwargs.get("countdown", cls.default_retry_delay)
-    return policy
+    return policy | {"retry_after": False, "extends": None}
+
+
+def _classes(listed: Any) -> tuple[type, ...]:
+    return tuple(listed) if isinstance(listed, list | tuple | set) else (listed,) * bool(listed)
+
+
+def _path(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")

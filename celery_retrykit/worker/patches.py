@@ -61,8 +61,8 @@ PATCHES = (
     Patch(
         "redis-acks",
         "redis_acks",
-        "Keeps a live worker's messages hidden, and settles them after an outage, which kombu does not",
-        "a run that outlasts the visibility timeout is repeated, and a worker can exit when Redis stops",
+        "Keeps a live worker's messages hidden, and outlives a Redis that is down or full, which kombu does not",
+        "a run that outlasts the visibility timeout is repeated, and a worker can exit when Redis stops or is full",
         lambda runtime: runtime.broker.emulates_acks,
     ),
     Patch(
@@ -86,10 +86,22 @@ PATCHES = (
         "a revoked job stays parked, and runs if the workers have restarted by then",
     ),
     Patch(
+        "nested-chords",
+        "nested_chords",
+        "Wraps the backend's failing of a chord, because Celery does not tell the chord around it",
+        "a chord waits for ever once a chord inside it has failed",
+    ),
+    Patch(
         "pool-flush",
         "running_jobs",
-        "Wraps the prefork pool's flush, because Celery 5.5 forgets running jobs when it loses the broker",
-        "on Celery 5.5 those jobs stay unacknowledged until the worker stops",
+        "Wraps the prefork pool's flush, because Celery forgets jobs that its children have when the consumer stops",
+        "a shutdown or a lost connection can make such a job run twice, with all its retries",
+    ),
+    Patch(
+        "child-sigterm",
+        "sigterm",
+        "Lets a child finish a protected job when SIGTERM goes to the whole worker, because billiard would exit",
+        "such a signal cuts the job short, and it runs again",
     ),
     Patch(
         "gc-freeze",

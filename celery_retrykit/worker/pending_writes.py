@@ -33,13 +33,8 @@ class PendingWrites:
         """Do it now, unless others are waiting out an outage; if it fails, keep it."""
         if self._writes:
             self.keep(pending)
-            return
-        try:
-            if not self._try(pending):
-                self.keep(pending, _RETRY_AFTER)
-        finally:
-            if self.runtime.database:
-                self.runtime.database.closer()()  # a child must not inherit the connection
+        elif not self._try(pending):
+            self.keep(pending, _RETRY_AFTER)
 
     def keep(self, pending: PendingWrite, delay: float = 0.0) -> None:
         pending.due = time.monotonic() + delay
@@ -58,10 +53,8 @@ class PendingWrites:
                 self._writes.append(pending)  # to the back, so that it cannot block the others
             self._writes.remove(pending)
             if not done:
-                self.ticker.close_database()
                 pending.due = time.monotonic() + _RETRY_AFTER
                 return _RETRY_AFTER
-        self.ticker.close_database()  # these writes are rare
         return min((pending.due - time.monotonic() for pending in self._writes.copy()), default=_IDLE)
 
     def _try(self, pending: PendingWrite) -> bool:

@@ -8,8 +8,10 @@ from celery.backends.base import Backend
 from celery.utils.imports import symbol_by_name
 from celery.worker import request, state, strategy
 from celery.worker.consumer.consumer import Consumer
+from kombu import Queue
 
 from celery_retrykit.task.protection import intercept_calls, is_protected, protected_tasks
+from celery_retrykit.worker.deliveries import note_queues
 from celery_retrykit.worker.host import Worker
 from celery_retrykit.worker.probing import Moved, has, uses
 from celery_retrykit.worker.request import RetryRequest
@@ -29,7 +31,9 @@ def probe() -> None:
     uses(request.Request, "cancel", "_announce_cancelled")
     uses(request.Request, "_announce_cancelled", "_already_cancelled")
     has(request.Request, "_context", "on_timeout", "on_retry")
-    has(state, "should_terminate", "task_ready", "REVOKE_EXPIRES")
+    uses(Queue, "consume", "basic_consume", "queue", "callback")
+    uses(request.Request, "_announce_revoked", "mark_as_revoked", "acknowledge")
+    has(state, "should_stop", "should_terminate", "task_ready", "REVOKE_EXPIRES")
     if trace.trace_ok_t._fields != ("retval", "info", "runtime", "retstr"):
         raise Moved("the tracer's answer has other fields")
 
@@ -45,6 +49,7 @@ def install(worker: Worker) -> None:
         update_strategies()
 
     worker.consumer.update_strategies = attach_and_update
+    worker.on_connect.append(note_queues)
 
 
 def attach_in_child() -> None:

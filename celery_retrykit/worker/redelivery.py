@@ -10,7 +10,7 @@ from celery_retrykit.execution.executor import lost_worker
 from celery_retrykit.execution.job import Job
 from celery_retrykit.log import warn_rarely
 from celery_retrykit.messages.envelope import Envelope
-from celery_retrykit.messages.header import HEADER
+from celery_retrykit.messages.header import Header
 from celery_retrykit.runtime import Runtime
 
 _STARTS_TTL = 7 * 86400.0
@@ -26,12 +26,12 @@ class Arrival:
     main_pid: int
     #: The main process sends events, or has a Request class of the user's.
     reads_tracebacks: bool
+    #: The `retrykit` header as it came, which is the same at each delivery.
+    raw_header: str
 
     def counter(self, kind: str) -> str:
         envelope = self.envelope
-        return (
-            f"{kind}:{digest(envelope.task_id, str(envelope.headers.get(HEADER)), str(envelope.body[:4096]))}"
-        )
+        return f"{kind}:{digest(envelope.task_id, self.raw_header, str(envelope.body[:4096]), envelope.route.queue)}"
 
 
 class Abandon(Exception):
@@ -43,10 +43,9 @@ def begin(job: Job, arrival: Arrival) -> Job | None:
     if (counters := job.runtime.counters) is None:
         return job
     try:
-        with job.runtime.own_transaction():
-            if counters.present([arrival.counter("done")]):
-                return None
-            starts = counters.bump(arrival.counter("starts"), _STARTS_TTL)
+        if counters.present([arrival.counter("done")]):
+            return None
+        starts = counters.bump(arrival.counter("starts"), _STARTS_TTL)
     except Exception as error:
         warn_rarely("Cannot count the starts of a redelivered job", error)
         return job
@@ -61,12 +60,10 @@ def end(runtime: Runtime, arrival: Arrival, is_done: bool) -> None:
     if not is_done:
         forget_starts(runtime, arrival)
         return
-    header = arrival.envelope.header()
     # A message with no job id cannot be told from the next with its task id; its starts go on counting.
-    if runtime.counters and header.job in str(arrival.envelope.headers.get(HEADER)):
+    if runtime.counters and Header.is_of(arrival.raw_header, arrival.envelope.task_id):
         try:
-            with runtime.own_transaction():
-                runtime.counters.bump(arrival.counter("done"), _DONE_TTL)
+            runtime.counters.bump(arrival.counter("done"), _DONE_TTL)
         except Exception as error:
             warn_rarely("Cannot note the end of a redelivered job", error)
         forget_starts(runtime, arrival)
@@ -75,7 +72,6 @@ def end(runtime: Runtime, arrival: Arrival, is_done: bool) -> None:
 def forget_starts(runtime: Runtime, arrival: Arrival) -> None:
     try:
         if runtime.counters:
-            with runtime.own_transaction():
-                runtime.counters.clear(arrival.counter("starts"))
+            runtime.counters.clear(arrival.counter("starts"))
     except Exception as error:
         warn_rarely("Cannot clear the starts of a redelivered job", error)

@@ -6,43 +6,69 @@ When Redis goes away, the worker lives on, and settles what the dead channel hel
 
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from celery.worker import state
+from celery.worker.consumer import Consumer
 from kombu.transport import redis, virtual
+from redis import ConnectionError as RedisConnectionError
+from redis import ResponseError
 
 from celery_retrykit.log import warn_rarely
-from celery_retrykit.messages.broker import bounded_options
-from celery_retrykit.runtime import Runtime
+from celery_retrykit.messages.brokers.base import bounded_options
+from celery_retrykit.outages import is_from_a_replica, is_outage
 from celery_retrykit.ticker import Ticker
 from celery_retrykit.worker.host import Worker
-from celery_retrykit.worker.pending_writes import PendingWrites
 from celery_retrykit.worker.probing import has, uses
 from celery_retrykit.worker.redis_fetch import fetcher_of
+from celery_retrykit.worker.running_jobs import requests_with_children
 
 _SWEEP_LIMIT = 200
+_WHILE_SICK = 0.5
 
 
 def probe() -> None:
     uses(virtual.QoS, "__init__", "_delivered", "_dirty", "_quick_ack")
     uses(virtual.QoS, "restore_unacked_once", "restore_unacked")
-    has(redis.QoS, "restore_by_tag")
+    has(redis.QoS, "restore_by_tag", "restore_visible")
+    uses(Consumer, "start", "blueprint", "start", "connection_errors")
     has(redis.Channel, "unacked_index_key", "visibility_timeout", "global_keyprefix")
     has(state, "active_requests")
 
 
 def install(worker: Worker) -> None:
-    messages = UnackedMessages(worker.runtime, worker.writes)
+    messages = UnackedMessages(worker)
+    blueprint = worker.consumer.blueprint
+    blueprint.start = partial(_reconnect_if_sick, blueprint.start)
     worker.tickers.append(messages.ticker)
     worker.on_connect.append(messages.adopt)
     worker.on_shutdown.append(messages.close)
 
 
+def _reconnect_if_sick(start: Callable[[Any], None], consumer: Any) -> None:
+    """Celery connects again after a lost connection, but exits when a full Redis or a replica refuses a command."""
+    try:
+        start(consumer)
+    except ResponseError as error:
+        if not is_outage(error):
+            raise
+        time.sleep(_WHILE_SICK)
+        raise RedisConnectionError(str(error)) from error
+
+
+def _remove(channel: Any, tag: str) -> None:
+    """kombu's own removal is a transaction, which a full Redis refuses even though it frees memory."""
+    with channel.conn_or_acquire() as client:
+        pipeline = client.pipeline(transaction=False)
+        pipeline.hdel(channel.unacked_key, tag).zrem(channel.unacked_index_key, tag).execute()
+
+
 class UnackedMessages:
-    def __init__(self, runtime: Runtime, writes: PendingWrites) -> None:
-        self.runtime, self.writes = runtime, writes
-        self.ticker = Ticker(runtime, {"held messages": self._tick})
+    def __init__(self, worker: Worker) -> None:
+        self.runtime, self.writes, self.consumer = worker.runtime, worker.writes, worker.consumer
+        self.ticker = Ticker(self.runtime, {"held messages": self._tick})
         self._lock = threading.Lock()
         self._channel: Any = None
         #: Tags of a dead channel whose jobs go on here, each with its request if it has one.
@@ -60,13 +86,19 @@ class UnackedMessages:
         self._channel = channel
         channel.basic_ack = partial(self._ack, channel)
         channel.basic_reject = partial(self._reject, channel)
+        channel.qos.restore_visible = lambda *args, **kwargs: None  # `_sweep` does that
         channel.qos.restore_unacked = partial(self._let_go, channel)
 
     def _ack(self, channel: Any, tag: str, multiple: bool = False) -> None:
-        self._settle(channel, tag, False, partial(channel.qos.ack, tag))
+        self._settle(channel, tag, False, partial(_remove, channel, tag))
 
     def _reject(self, channel: Any, tag: str, requeue: bool = False) -> None:
-        self._settle(channel, tag, requeue, partial(channel.qos.reject, tag, requeue=requeue))
+        self._settle(
+            channel,
+            tag,
+            requeue,
+            partial(channel.qos.reject, tag, requeue=True) if requeue else partial(_remove, channel, tag),
+        )
 
     def _settle(self, channel: Any, tag: str, put_back: bool, directly: Any) -> None:
         if channel is self._channel and not channel.closed:
@@ -75,6 +107,9 @@ class UnackedMessages:
                 return
             except Exception as error:
                 warn_rarely("Cannot acknowledge a message now; it will be done when Redis is back", error)
+                if is_from_a_replica(error):
+                    channel.pool.disconnect(inuse_connections=False)
+            finally:
                 channel.qos._quick_ack(tag)  # frees its place in the prefetch
         with self._lock:
             self._orphans.pop(tag, None)
@@ -103,8 +138,8 @@ class UnackedMessages:
         self._owed = dict.fromkeys(self._orphans, True) | self._owed
         self._orphans = {}
         try:
-            if self._owed:
-                self._settle_owed(self._own_channel())
+            for put_back in sorted(set(self._owed.values())):
+                self._settle_owed(self._own_channel(), put_back)
         except Exception as error:
             warn_rarely("Cannot put messages back; they return after the visibility timeout", error)
         self._disconnect()
@@ -118,18 +153,20 @@ class UnackedMessages:
         return [*tags, pending] if fetcher and (pending := fetcher.pending_tag) else tags
 
     def _busy(self) -> dict[str, Any]:
-        requests = {request.message.delivery_tag: request for request in _copy(state.active_requests)}
+        running = [*_copy(state.active_requests), *requests_with_children(self.consumer.pool)]
+        requests = {request.message.delivery_tag: request for request in running}
         return {message.delivery_tag: None for message in self.writes.messages()} | requests
 
     def _tick(self) -> float:
         try:
             channel = self._own_channel()
             self._put_back_stopped_orphans()
+            self._settle_owed(channel, put_back=False)  # first, since a full Redis refuses all the rest
             with self._lock:
                 tags = [*self._held(), *self._orphans, *self._owed]
             if tags:
                 channel.client.zadd(channel.unacked_index_key, dict.fromkeys(tags, time.time()), xx=True)
-            self._settle_owed(channel)
+            self._settle_owed(channel, put_back=True)
             self._sweep(channel)
         except Exception as error:
             warn_rarely("Cannot reach Redis to keep this worker's messages", error)
@@ -151,13 +188,12 @@ class UnackedMessages:
                 self._owed[tag] = True
             self._idle_orphans = idle
 
-    def _settle_owed(self, channel: Any) -> None:
-        for tag, put_back in reversed(list(self._owed.items())):
+    def _settle_owed(self, channel: Any, put_back: bool) -> None:
+        for tag in [tag for tag, wanted in reversed(list(self._owed.items())) if wanted == put_back]:
             if put_back:
                 channel.qos.restore_by_tag(tag)
             else:
-                channel.qos.ack(tag)
-                channel.qos._dirty.clear()
+                _remove(channel, tag)
             del self._owed[tag]
 
     def _sweep(self, channel: Any) -> None:
@@ -175,8 +211,10 @@ class UnackedMessages:
 
     def _own_channel(self) -> Any:
         if self._connection is None:
-            options = bounded_options(self.runtime.app) | {"max_retries": 0}
-            self._connection = self.runtime.app.connection_for_read(transport_options=options)
+            self._connection = self.runtime.app.connection_for_read(
+                transport_options=bounded_options(self.runtime.app)
+            )
+            self._connection.transport_options["max_retries"] = max(len(self._connection.alt) - 1, 0)
         return self._connection.default_channel
 
     def _disconnect(self) -> None:

@@ -15,7 +15,8 @@ from kombu.transport import redis, virtual
 from kombu.utils import json
 from redis import ResponseError
 
-from celery_retrykit.log import logger
+from celery_retrykit.log import logger, warn_rarely
+from celery_retrykit.outages import is_from_a_replica, is_outage
 from celery_retrykit.worker.host import Worker
 from celery_retrykit.worker.probing import uses
 
@@ -28,7 +29,11 @@ for i = 3, #KEYS do
   if message then
     redis.call('HSET', KEYS[1], ARGV[1], '[' .. message .. ',"",' .. ARGV[i] .. ']')
     redis.call('ZADD', KEYS[2], ARGV[2], ARGV[1])
-    return {i - 3, message, redis.call('EXISTS', unpack(KEYS, 3))}
+    local more = 0
+    for first = 3, #KEYS, 1000 do  -- Lua unpacks no more than 8,000 values
+      more = more + redis.call('EXISTS', unpack(KEYS, first, math.min(first + 999, #KEYS)))
+    end
+    return {i - 3, message, more}
   end
 end
 """
@@ -63,6 +68,8 @@ class Fetcher:
         self._lists: list[tuple[str, str]] = []
         self._wait_on: str | None = None
         self._idle = False
+        #: Redis has refused the last command, as it does when it is full, or a replica.
+        self._was_refused = False
 
     def install(self) -> None:
         channel = self.channel
@@ -80,7 +87,16 @@ class Fetcher:
         ]
         keys = [key for key, _ in self._lists]
         command: tuple[Any, ...]
-        if self._idle:
+        if self._idle and self._was_refused:
+            command = (
+                "XREAD",
+                "BLOCK",
+                int(_WAIT * 1000),
+                "STREAMS",
+                f"{prefix}retrykit:pause",
+                "$",
+            )  # only waits
+        elif self._idle:
             key = self._wait_on if self._wait_on in keys else keys[0]
             command = ("BLMOVE", key, key, "RIGHT", "RIGHT", _WAIT)  # changes nothing
         else:
@@ -99,13 +115,21 @@ class Fetcher:
         except channel.connection_errors:
             channel.client.connection.disconnect()
             raise
+        except ResponseError as error:
+            if not is_outage(error):
+                raise
+            warn_rarely("Cannot fetch from Redis as usual; this worker goes on trying", error)
+            if is_from_a_replica(error):
+                channel.client.connection.disconnect()
+            self._idle, self._was_refused, self.pending_tag = True, True, None
+            raise Empty from None
         finally:
             channel._in_poll = None
         # kombu 5.7 signs in with a provider's new token here, between one command and the next.
         if sign_in_again := getattr(channel, "_flush_brpop_reauth", None):
             sign_in_again()
         was_idle, self._idle = self._idle, not self._idle
-        tag, self.pending_tag = self.pending_tag, None
+        tag, self.pending_tag, self._was_refused = self.pending_tag, None, False
         if was_idle or not reply:
             raise Empty
         index, data, more = reply
@@ -129,9 +153,11 @@ def _can_fetch_atomically(channel: Any) -> bool:
     try:
         with channel.conn_or_acquire() as client:
             key = f"{channel.global_keyprefix}retrykit:probe"
-            client.execute_command("LMOVE", key, key, "RIGHT", "RIGHT")
             client.execute_command("EVAL", "return 1", 0)
+            client.execute_command("LMOVE", key, key, "RIGHT", "RIGHT")
     except ResponseError as error:
+        if is_outage(error):  # it knows the command
+            return True
         logger.warning(
             "A worker that dies as it fetches can lose a job: Redis 6.2 and scripts are needed (%s)", error
         )

@@ -3,12 +3,14 @@
 import os
 import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 from billiard.einfo import ExceptionWithTraceback
-from celery import Celery
-from celery.exceptions import Reject, Terminated, TimeLimitExceeded
+from celery import states
+from celery.app.task import Context
+from celery.exceptions import Reject, TaskRevokedError, Terminated, TimeLimitExceeded
 from celery.worker import state
 from celery.worker.request import Request
 
@@ -16,12 +18,12 @@ from celery_retrykit.capture import ErrorText, digest, message_of, rebuild, type
 from celery_retrykit.jobs import revocations, rows
 from celery_retrykit.jobs.sending import Outgoing, send
 from celery_retrykit.log import logger, warn_rarely
-from celery_retrykit.messages.envelope import Envelope
+from celery_retrykit.messages.header import HEADER
 from celery_retrykit.messages.work import CrashToJudge, Ending, shortened
 from celery_retrykit.policy.decision import Reason
-from celery_retrykit.runtime import get_runtime
 from celery_retrykit.stores.failures import Status
-from celery_retrykit.worker import outages
+from celery_retrykit.worker import reporting, sigterm
+from celery_retrykit.worker.deliveries import as_the_task_sees_it, envelope_of
 from celery_retrykit.worker.pending_writes import PendingWrite, PendingWrites
 from celery_retrykit.worker.redelivery import Abandon, Arrival, forget_starts
 from celery_retrykit.worker.tracer import ARRIVAL, Crashed, Unsent
@@ -32,13 +34,6 @@ _REJECT_DELAY = 1.0
 _MOST_WORK_CRASHES = 2
 
 
-def envelope_of(app: Celery, message: Any, headers: dict[str, Any]) -> Envelope:
-    content = message.body, message.content_type, message.content_encoding
-    return Envelope.arrived(
-        app, *content, headers, message.properties, message.delivery_info, not message.errors
-    )
-
-
 class RetryRequest(Request):  # type: ignore[misc]
     writes: PendingWrites
     is_custom: bool
@@ -47,11 +42,15 @@ class RetryRequest(Request):  # type: ignore[misc]
     def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(message, *args, **kwargs)
         # For Celery's message protocol 1, `headers` has what the body says.
-        envelope = envelope_of(self.app, message, kwargs.get("headers") or message.headers)
+        headers = kwargs.get("headers") or message.headers
+        envelope, raw_header = envelope_of(self.writes.runtime, message, headers), str(headers.get(HEADER))
         reads_tracebacks = self.is_custom or bool(self.eventer and self.eventer.enabled)
-        self.arrival = Arrival(
-            envelope, bool(self.delivery_info.get("redelivered")), os.getpid(), reads_tracebacks
-        )
+        is_redelivered = bool(self.delivery_info.get("redelivered"))
+        self.arrival = Arrival(envelope, is_redelivered, os.getpid(), reads_tracebacks, raw_header)
+        self.delivery_info.update(as_the_task_sees_it(envelope))
+        self._is_notice = '"is_revoked"' in raw_header and revocations.is_notice(envelope.header())
+        if self._is_notice:
+            self._expires = datetime.now(UTC)  # Celery asks `revoked` of any request that can expire
         # In a copy of the properties: a new key in the request itself would become a header.
         self.request_dict["properties"] = {**self.request_dict["properties"], ARRIVAL: self.arrival}
 
@@ -60,18 +59,34 @@ class RetryRequest(Request):  # type: ignore[misc]
         return False
 
     def revoked(self) -> bool:
-        revoked = bool(super().revoked())
-        if revoked:
+        if self._already_revoked:
+            return True
+        if self._is_notice:
+            self._announce_revoked("revoked", False, None, False)
+        elif super().revoked():
             self._reopen_row()
-        return revoked
+        return bool(self._already_revoked)
+
+    def _announce_revoked(self, reason: str, *args: Any) -> None:
+        """Celery tells a chord of its revoked member, but not if that is a chain, and leaves the chain pending."""
+        if chain := self._context.chain:
+            rest = {
+                "request": Context(chain=chain),
+                "store_result": self.store_errors,
+                "state": states.REVOKED,
+            }
+            self.task.backend.mark_as_failure(self.id, TaskRevokedError(reason), call_errbacks=False, **rest)
+        super()._announce_revoked(reason, *args)
 
     def terminate(self, *args: Any, **kwargs: Any) -> None:
         self._terminated = True
+        sigterm.own_signal_follows()
         super().terminate(*args, **kwargs)
         self._reopen_row()
 
     def cancel(self, *args: Any, **kwargs: Any) -> None:
         self._cancelled = True
+        sigterm.own_signal_follows()
         super().cancel(*args, **kwargs)
         self._forget_start()
 
@@ -92,13 +107,14 @@ class RetryRequest(Request):  # type: ignore[misc]
         if soft:
             super().on_timeout(soft, timeout)
         else:  # prefork calls on_failure first; gevent calls only this
+            sigterm.own_signal_follows()
             self._crashed(_text_of(TimeLimitExceeded(timeout)))
 
     def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> None:
         error = exc_info.exception
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
         if isinstance(error, Unsent):
-            self._owe(partial(send, get_runtime(self.app), error.args[0]), self.acknowledge, delay=0.5)
+            self._owe(partial(send, self.writes.runtime, error.args[0]), self.acknowledge, delay=0.5)
         elif isinstance(error, Reject) and error.requeue:
             self._owe(lambda: None, partial(self.reject, requeue=True), delay=_REJECT_DELAY)
         elif isinstance(error, Abandon):
@@ -118,7 +134,9 @@ class RetryRequest(Request):  # type: ignore[misc]
         if self._decided or self.acknowledged:
             return
         self._decided = True
-        if self._cancelled or state.should_terminate is not None:
+        # During a shutdown, whatever stops the worker is the likely cause.
+        is_stopping = state.should_terminate is not None or state.should_stop is not None
+        if self._cancelled or is_stopping:
             state.task_ready(self)  # left unacknowledged, the message is delivered again
             self._forget_start()
             return
@@ -136,13 +154,13 @@ class RetryRequest(Request):  # type: ignore[misc]
         else:
             header = header.but(work=work, started=header.started or self.time_start or time.time())
             self._owe(
-                partial(send, get_runtime(self.app), Outgoing(envelope.with_headers(header), 0)),
+                partial(send, self.writes.runtime, Outgoing(envelope.with_headers(header), 0)),
                 self.acknowledge,
             )
 
     def _abandon(self, crash: ErrorText, attempts: int) -> None:
         """End the job from here, with none of the task's own code, because giving up kills its process too."""
-        runtime, envelope = get_runtime(self.app), self.arrival.envelope
+        runtime, envelope = self.writes.runtime, self.arrival.envelope
         work = envelope.header().work
         ending = Ending(status=Status.FAILED, reason=Reason.CRASHED, error=crash, attempts=attempts)
         if runtime.failures:
@@ -152,7 +170,7 @@ class RetryRequest(Request):  # type: ignore[misc]
         try:
             self.task.backend.mark_as_failure(self.id, rebuild(crash.type, crash.message), **options)
         except Exception as problem:
-            if outages.is_backend_outage(problem, self.task):
+            if reporting.is_backend_outage(problem, self.task):
                 raise
             warn_rarely("Cannot store the state of a crashed job", problem)
         logger.error("%s[%s]: giving up (crashed), without its handlers", self.name, self.id)
@@ -168,10 +186,10 @@ class RetryRequest(Request):  # type: ignore[misc]
 
     def _forget_start(self) -> None:
         if self.arrival.redelivered:
-            forget_starts(get_runtime(self.app), self.arrival)
+            forget_starts(self.writes.runtime, self.arrival)
 
     def _reopen_row(self) -> None:
-        runtime, header = get_runtime(self.app), self.arrival.envelope.header()
+        runtime, header = self.writes.runtime, self.arrival.envelope.header()
         if header.generation:
             self.writes.keep(
                 PendingWrite(partial(revocations.remember, runtime, self.id, state.REVOKE_EXPIRES))

@@ -10,6 +10,7 @@ from celery.worker.control import Panel
 from celery.worker.state import REVOKE_EXPIRES
 
 from celery_retrykit.jobs import revocations
+from celery_retrykit.jobs.sending import drop
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.worker.host import Worker
 from celery_retrykit.worker.pending_writes import PendingWrite
@@ -49,4 +50,5 @@ def _revoke(runtime: Runtime, task_ids: list[str]) -> None:
         revocations.remember(
             runtime, task_id, REVOKE_EXPIRES
         )  # first, so that a job which is parked meanwhile sees it
-        revocations.cancel_parked(runtime, task_id)
+        for store, job in revocations.claim_parked(runtime, task_id):
+            drop(runtime, store, job)

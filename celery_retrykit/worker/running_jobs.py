@@ -1,12 +1,14 @@
-"""The patch "pool-flush": keeps a prefork pool's running jobs in mind when the broker's connection is lost.
+"""The patch "pool-flush": keeps in mind the jobs that a prefork pool's children have, when the consumer stops.
 
-Celery 5.5 forgets them there. Neither their end nor their crash would be heard of, so their messages would
-stay unacknowledged, and hidden from other workers, for as long as this one lives.
+At a shutdown or a lost connection Celery forgets those that a child has been sent but has not begun, and Celery 5.5
+the running ones too. The child runs them all the same. With their end never heard of, their messages are delivered
+again, and a job that has failed goes on as two chains of retries.
 """
 
 from functools import partial
 from typing import Any
 
+from billiard.pool import ApplyResult
 from celery.concurrency.asynpool import AsynPool
 from celery.concurrency.prefork import TaskPool
 from celery.worker.consumer.consumer import Consumer
@@ -18,7 +20,8 @@ from celery_retrykit.worker.probing import uses
 def probe() -> None:
     uses(Consumer, "on_close", "flush")
     uses(TaskPool, "on_start", "_pool")
-    uses(AsynPool, "flush", "_cache")
+    uses(AsynPool, "flush", "_cache", "_write_to", "_is_alive")
+    uses(ApplyResult, "__init__", "_accept_callback")
 
 
 def install(worker: Worker) -> None:
@@ -31,6 +34,16 @@ def _wrap_flush(pool: Any) -> None:
 
 
 def _flush(processes: AsynPool) -> None:
-    running = {key: job for key, job in processes._cache.items() if job.accepted()}
+    jobs = dict(processes._cache)
     processes.flush()
-    processes._cache.update({key: job for key, job in running.items() if not job.ready()})
+    processes._cache.update({key: job for key, job in jobs.items() if _is_with_a_child(job)})
+
+
+def _is_with_a_child(job: Any) -> bool:
+    return not job.ready() and (job.accepted() or bool(job._write_to and job._write_to._is_alive()))
+
+
+def requests_with_children(pool: Any) -> list[Any]:
+    """These include the ones that Celery does not count as active yet."""
+    jobs = list(getattr(getattr(pool, "_pool", None), "_cache", {}).values())
+    return [request for job in jobs if (request := getattr(job._accept_callback, "__self__", None))]

@@ -31,7 +31,7 @@ from celery_retrykit.jobs.sending import Outgoing, send
 from celery_retrykit.log import error_line, warn_rarely
 from celery_retrykit.messages.work import ResultToReport
 from celery_retrykit.runtime import Runtime, get_runtime
-from celery_retrykit.worker import outages, redelivery
+from celery_retrykit.worker import redelivery, reporting, sigterm
 from celery_retrykit.worker.redelivery import Abandon, Arrival
 
 #: The key in a request's properties under which the main process passes the Arrival.
@@ -56,6 +56,7 @@ class Tracer:
         properties = dict((request or {}).get("properties") or {})
         if (arrival := properties.pop(ARRIVAL, None)) is None:  # not from a worker
             return self.trace(task_id, args, kwargs, request)
+        sigterm.job_begins()
         try:
             return self._handle(arrival, (task_id, args, kwargs, {**request, "properties": properties}))
         except Abandon as abandon:
@@ -68,9 +69,11 @@ class Tracer:
                 error if isinstance(error, Exception) else lost.with_traceback(error.__traceback__)
             )
             return _answer(Crashed(text))
+        finally:
+            sigterm.job_ends()
 
     def _handle(self, arrival: Arrival, call: tuple[Any, ...]) -> Any:
-        runtime = get_runtime(self.task.app)
+        runtime = get_runtime(self.task.app).detached
         is_heard = self.has_on_retry or self.stores_results or signals.task_retry.receivers
         mode = Mode(
             guards=runtime.guards,
@@ -110,7 +113,7 @@ class Tracer:
         except Reject as signal:
             return _answer(signal), None
         except Exception as raised:
-            return None, CeleryFailed(raised, outages.classify(raised, self.task, request, reported=False))
+            return None, reporting.explain(raised, self.task, request, reported=False)
         if answer.info is None:
             return answer, None
         state, error = answer.info.state, answer.info.retval
@@ -125,7 +128,7 @@ class Tracer:
             answer.retval.exception = RuntimeError(error_line(error))
         if isinstance(run.outcome, GaveUp) and error is run.outcome.error:
             return answer, None
-        return answer, CeleryFailed(error, outages.classify(error, self.task, request, reported=True))
+        return answer, reporting.explain(error, self.task, request, reported=True)
 
 
 def _send(runtime: Runtime, outgoing: Outgoing) -> None:

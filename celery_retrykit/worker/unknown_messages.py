@@ -18,17 +18,17 @@ from celery_retrykit.jobs.feedback import report_first_attempt
 from celery_retrykit.jobs.sending import Outgoing, first_that_works, park
 from celery_retrykit.log import logger, warn_rarely
 from celery_retrykit.messages.envelope import Envelope
-from celery_retrykit.messages.header import HEADER
+from celery_retrykit.messages.header import HEADER, Header
 from celery_retrykit.messages.work import Ending
 from celery_retrykit.policy.decision import Reason
 from celery_retrykit.runtime import Runtime, get_runtime
 from celery_retrykit.stores.failures import RowFilter, Status
 from celery_retrykit.task.protection import is_protected
 from celery_retrykit.text import one_line
+from celery_retrykit.worker.deliveries import envelope_of
 from celery_retrykit.worker.host import Worker
 from celery_retrykit.worker.pending_writes import PendingWrite, PendingWrites
 from celery_retrykit.worker.probing import uses
-from celery_retrykit.worker.request import envelope_of
 
 _COME_BACK_AFTER = 5.0
 
@@ -104,7 +104,7 @@ class UnknownMessages:
         if "task" not in headers:
             with suppress(Exception):  # Celery's message protocol 1 has these in the body
                 headers |= {key: message.payload[key] for key in ("task", "id")}
-        envelope = envelope_of(self.runtime.app, message, headers)
+        envelope = envelope_of(self.runtime, message, headers)
         return envelope.with_headers(envelope.header())
 
     def _keep(
@@ -164,16 +164,13 @@ def _end_plain_requeue(sender: Task, state: str | None = None, retval: Any = Non
     request = sender.request
     if is_protected(sender) or not request.get(HEADER) or state == states.RETRY:
         return
-    runtime = get_runtime(sender.app)
-    envelope = Envelope.arrived(
-        runtime.app, b"", None, None, {"id": request.id, HEADER: request.get(HEADER)}, {}, {}
-    )
-    header = envelope.header()
+    runtime = get_runtime(sender.app).detached
+    header = Header.read(request.get(HEADER), request.id)
     if not header.generation or runtime.failures is None or runtime.failures.get(header.job) is None:
         return
     report_first_attempt(runtime, header.batch, retval if state == states.FAILURE else None)
+    envelope = runtime.codec.load(runtime.failures.message(header.job)).with_headers(header)
     ending = Ending(status=Status.RESOLVED)
     if state == states.FAILURE:
-        envelope = runtime.codec.load(runtime.failures.message(header.job)).with_headers(header)
         ending = Ending(status=Status.FAILED, reason=Reason.NOT_RETRYABLE, error=capture(retval), attempts=1)
     rows.record(runtime, envelope, ending)

@@ -150,6 +150,9 @@ class _Action:
 
 
 def report(request: HttpRequest, requeuer: Requeuer, changed: int, done: str) -> None:
+    if unroutable := requeuer.unroutable:
+        changed -= len(unroutable)
+        messages.error(request, f"{pages.count_of(len(unroutable))} could not be sent. {unroutable[0]}")
     if requeuer.trouble:
         messages.warning(
             request,

@@ -9,8 +9,8 @@ from django.urls import path
 from django.utils import timezone
 
 from celery_retrykit.jobs import dispatcher
+from celery_retrykit.operations import breakers
 from celery_retrykit.operations.backlog import measure_backlog
-from celery_retrykit.operations.breakers import breakers
 from celery_retrykit.policy.durations import in_words
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.stores.batches import MOVING, BatchStatus
@@ -33,7 +33,8 @@ def view(site: admin.AdminSite, request: HttpRequest) -> HttpResponse:
     context: dict[str, Any] = {}
     with pages.reaching("the waiting jobs", troubles):
         backlog = context["backlog"] = measure_backlog(runtime)
-        context["open_breakers"] = sum(status.state != "closed" for status in breakers())
+        states = breakers.counts(runtime)
+        context["open_breakers"] = states[None, "open"] + states[None, "half_open"]
         if not dispatcher.is_alive(runtime):
             troubles.append(
                 "No dispatcher is alive, so waiting jobs and requeues are not being sent. Start a worker."

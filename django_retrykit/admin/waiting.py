@@ -79,12 +79,13 @@ def breakers_view(site: AdminSite, request: HttpRequest) -> HttpResponse:
         _force(request)
         return HttpResponseRedirect(request.path)
     troubles: list[str] = []
-    found, names = [], []
+    found, names, total = [], [], 0
     with pages.reaching("the breakers", troubles):
         names = sorted(breakers.policies_by_breaker(pages.runtime_with_tasks()))
-        found = breakers.breakers()
-    shown = [(status, round(100 * status.failure_rate)) for status in found[:_MOST_BREAKERS]]
-    more = len(found) - len(shown)
+        found = breakers.most_urgent(get_runtime(), _MOST_BREAKERS)
+        total = breakers.counts(get_runtime()).total()
+    shown = [(status, round(100 * status.failure_rate)) for status in found]
+    more = max(total - len(shown), 0)
     return pages.page(
         site, request, "breakers", "Breakers", troubles=troubles, breakers=shown, more=more, names=names
     )
@@ -95,7 +96,7 @@ def _force(request: HttpRequest) -> None:
     runtime, by, form = pages.runtime_with_tasks(), pages.person(request), request.POST
     state = "open" if form.get("state") == "open" else "closed"
     try:
-        if listed := next((status for status in breakers.breakers() if status.id == form.get("id")), None):
+        if listed := breakers.with_id(runtime, form.get("id", "")):
             name, key = listed.name, listed.key
             breakers.force(runtime, listed.id, name, key, state, by)
         else:

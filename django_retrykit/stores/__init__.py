@@ -1,8 +1,10 @@
 """The stores in Django's database."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from copy import copy
 from functools import partial
+from typing import Any
 
 from django.db import Error, connections, router
 from django.db.migrations.executor import MigrationExecutor
@@ -12,6 +14,7 @@ from celery_retrykit.settings import Settings
 from django_retrykit import alerts
 from django_retrykit.models import FailedJob
 from django_retrykit.stores.batches import DatabaseBatches
+from django_retrykit.stores.detached import Detached, Threads
 from django_retrykit.stores.failures import DatabaseFailures
 from django_retrykit.stores.parking import DatabaseCounters, DatabaseParking
 from django_retrykit.stores.statistics import Statistics
@@ -36,6 +39,7 @@ class DjangoDatabase:
         self.batches = DatabaseBatches(alias)
         self.parking = DatabaseParking(alias)
         self.counters = DatabaseCounters(alias)
+        self._threads = Threads(self.closer)
 
     def duties(self) -> dict[str, Callable[[], float]]:
         return {
@@ -43,20 +47,23 @@ class DjangoDatabase:
             "alerts": partial(alerts.announce, self.alias, self.by_mail),
         }
 
-    @contextmanager
-    def own_transaction(self) -> Iterator[None]:
-        theirs = connections[self.alias]
-        if theirs.in_atomic_block or (theirs.connection is not None and not theirs.autocommit):
-            ours = connections[self.alias] = connections.create_connection(self.alias)
-            try:
-                yield
-            finally:
-                connections[self.alias] = theirs
-                ours.close()
-            return
-        if theirs.connection is not None and not theirs.is_usable():
-            self.closer()()
-        yield
+    def detached(self) -> "DjangoDatabase":
+        twin: Any = copy(self)
+        names = {
+            "failures": "failed jobs",
+            "parking": "parked jobs",
+            "counters": "counters",
+            "batches": "batches",
+        }
+        for store, name in names.items():
+            setattr(twin, store, Detached(getattr(self, store), name, self._threads))
+        return twin  # type: ignore[no-any-return]
+
+    def before_fork(self) -> None:
+        self._threads.close_idle()
+        if connections.settings[self.alias]["OPTIONS"].get("pool"):
+            with suppress(Error):
+                connections[self.alias].close_pool()  # type: ignore[attr-defined]
 
     def closer(self) -> Callable[[], None]:
         connection = connections[self.alias]
@@ -68,8 +75,6 @@ class DjangoDatabase:
             try:
                 with suppress(Error):
                     connection.close()
-                    if connection.settings_dict["OPTIONS"].get("pool"):
-                        connection.close_pool()  # type: ignore[attr-defined]  # a child would inherit it
             finally:
                 connection.dec_thread_sharing()
 

@@ -30,6 +30,9 @@ class DatabaseBatches:
     def _members(self, batch_id: str) -> QuerySet[BatchMember]:
         return BatchMember.objects.using(self.alias).filter(batch_id=batch_id)
 
+    def ping(self) -> None:
+        self._batches.filter(pk="").update(revision=1)
+
     def create(self, batch: Batch, members: Iterable[tuple[str, int]]) -> int:
         with transaction.atomic(self.alias):
             if isinstance(members, Selection):

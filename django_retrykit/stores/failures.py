@@ -67,6 +67,10 @@ class DatabaseFailures:
     def _jobs(self) -> FailedJobQuerySet:
         return FailedJobQuerySet(FailedJob, using=self.alias)
 
+    def ping(self) -> None:
+        """A write that changes nothing, and waits for any lock that a real one would."""
+        self._jobs.filter(job_id="").update(revision=1)
+
     def get(self, job_id: str) -> Row | None:
         job = self._jobs.defer("message").filter(job_id=job_id).first()
         return row_of(job) if job else None

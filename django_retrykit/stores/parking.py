@@ -1,14 +1,17 @@
 """Parked jobs and counters as tables. A lease is a conditional UPDATE, which every database makes atomic."""
 
+import random
 import time
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, zip_longest
 from typing import Any
 from uuid import uuid4
 
 from django.db import connections
 from django.db.models import F, Q, QuerySet
+from django.db.models.functions import Length
 
-from celery_retrykit.stores.parking import Parked
+from celery_retrykit.stores.parking import LEASE_BYTES, Parked
 from django_retrykit.models import Mark, ParkedJob
 
 _LABELS = ("key", "token", "task_id", "task_name", "why", "due")
@@ -23,8 +26,11 @@ class DatabaseParking:
     def _jobs(self) -> QuerySet[ParkedJob]:
         return ParkedJob.objects.using(self.alias)
 
+    def ping(self) -> None:
+        self._jobs.filter(key="").update(lease="")
+
     def park(self, job: Parked, wait: float) -> None:
-        values: dict[str, Any] = {name: getattr(job, name) for name in (*_LABELS[1:], "message")}
+        values: dict[str, Any] = {name: getattr(job, name) for name in (*_LABELS[1:], "lane", "message")}
         values |= {"due": time.time() + wait, "lease": ""}
         names_its_key = connections[self.alias].features.supports_update_conflicts_with_target
         self._jobs.bulk_create(
@@ -34,10 +40,26 @@ class DatabaseParking:
             unique_fields=["key"] if names_its_key else None,
         )
 
-    def lease(self, limit: int, seconds: float) -> list[Parked]:
+    def lease(self, limit: int, seconds: float, most_bytes: int = LEASE_BYTES) -> list[Parked]:
         due = self._jobs.filter(due__lte=time.time())
         keys = list(due.order_by("due").values_list("key", flat=True)[:limit])
-        return self._take(due, keys, seconds) if keys else []
+        if len(keys) == limit:  # a backlog, behind which the other lanes must not wait
+            keys = list(dict.fromkeys([*self._heads_of_lanes(limit), *keys]))[:limit]
+        if not keys:
+            return []
+        sizes = dict(self._jobs.filter(key__in=keys).values_list("key", Length("message")))
+        totals = accumulate(sizes.get(key, 0) for key in keys)
+        return self._take(due, keys[: max(sum(total <= most_bytes for total in totals), 1)], seconds)
+
+    def _heads_of_lanes(self, limit: int) -> list[str]:
+        """The first due jobs of each lane, the lanes taking turns. The index leads from one lane to the next."""
+        lanes, last, now = [], "", time.time()
+        ordered = self._jobs.order_by("lane", "due").values_list("lane", "due", "key")
+        while page := list(ordered.filter(lane__gt=last)[:limit]):
+            last = page[0][0]
+            lanes.append([key for lane, due, key in page if lane == last and due <= now])
+        random.shuffle(lanes)
+        return [key for turn in zip_longest(*lanes) for key in turn if key]
 
     def claim(self, key: str, seconds: float) -> Parked | None:
         return next(iter(self._take(self._unleased(), [key], seconds)), None)
@@ -87,6 +109,9 @@ class DatabaseCounters:
     @property
     def _counters(self) -> QuerySet[Mark]:
         return Mark.objects.using(self.alias)
+
+    def ping(self) -> None:
+        self._counters.filter(key="").update(count=0)
 
     def bump(self, key: str, ttl: float) -> int:
         now = time.time()

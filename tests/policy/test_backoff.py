@@ -109,3 +109,40 @@ def test_a_wait_is_never_negative_nor_past_its_cap(bounds, multiplier, jitter, o
         Steps(bounds),
     ):
         assert all(0 <= wait <= (cap if capped else LONGEST) for wait in draws(backoff, n, other, count=3))
+
+
+@pytest.mark.parametrize(("written", "days"), [("1mo15d", 45), ("1yr10d", 375), ("1y2mo", 425), ("2w1d", 15)])
+def test_long_units_with_no_space_after_them(written, days):
+    assert Fixed(written).delay == days * 86400
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        (
+            {"retry_on_status": [429, "5xx"]},
+            "on any error, except one with an HTTP status other than 429/5xx, then",
+        ),
+        ({"retry_on": []}, "on no error unless the task asks"),
+        (
+            {"retry_on": OSError, "match_causes": True, "retry_if": callable},
+            "OSError (or caused by one), if callable",
+        ),
+        (
+            {"retry_on_result": lambda result: 1, "fail_on_result": False},
+            "a function rejects (the last one is returned)",
+        ),
+        ({"backoff": Random("1m", "59m")}, "16 attempts with random waits of 60 s to 59 min"),
+        ({"backoff": Exponential(jitter="full")}, "over at most 4.1 h"),
+        (
+            {"rules": [{"status": 503, "backoff": "30m"}, {"on": KeyError, "action": "discard"}]},
+            "but an error with HTTP 503 is retried with waits of 30 min; else KeyError is discarded",
+        ),
+        (
+            {"retry_queue": "slow", "retry_after": False},
+            "Retry-After is ignored; retries go to the queue slow",
+        ),
+    ],
+)
+def test_a_description_says_what_is_retried(fields, words):
+    assert words in describe(RetryPolicy(**fields))

@@ -4,8 +4,9 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate, zip_longest
 
-from celery_retrykit.stores.parking import Parked
+from celery_retrykit.stores.parking import LEASE_BYTES, Parked
 
 
 class MemoryParking:
@@ -14,14 +15,23 @@ class MemoryParking:
         self._jobs: dict[str, Parked] = {}
         self._leases: dict[str, float] = {}
 
+    def ping(self) -> None:
+        pass
+
     def park(self, job: Parked, wait: float) -> None:
         with self._lock:
             self._jobs[job.key] = replace(job, due=time.time() + wait)
             self._leases.pop(job.key, None)
 
-    def lease(self, limit: int, seconds: float) -> list[Parked]:
+    def lease(self, limit: int, seconds: float, most_bytes: int = LEASE_BYTES) -> list[Parked]:
         with self._lock:
-            due = [job.key for job in self.waiting() if job.due <= time.time()][:limit]
+            lanes: dict[str, list[str]] = {}
+            for job in self.waiting():
+                if job.due <= time.time():
+                    lanes.setdefault(job.lane, []).append(job.key)
+            due = [key for turn in zip_longest(*lanes.values()) for key in turn if key][:limit]
+            totals = accumulate(len(self._jobs[key].message) for key in due)
+            due = due[: max(sum(total <= most_bytes for total in totals), 1)]
             return [job for key in due if (job := self.claim(key, seconds))]
 
     def claim(self, key: str, seconds: float) -> Parked | None:

@@ -1,6 +1,7 @@
 """What every parking store does."""
 
 import time
+from dataclasses import replace
 
 from celery_retrykit.stores.parking import Parked
 from tests.support.needs import until
@@ -78,3 +79,22 @@ def test_counters(stores):
     until(lambda: counters.present(["a", "short", "none"]) == {"a"})
     counters.clear("a")
     assert [counters.bump("a", 60), counters.bump("short", 60)] == [1, 1]
+
+
+def test_a_backlog_in_one_lane_does_not_hold_up_the_others(stores):
+    store = stores.parking
+    for number in range(60):
+        store.park(replace(job(f"busy{number:02}"), lane="aaaaaaaa"), number - 100)
+    for lane, wait in (("0" * 8, 0), ("f" * 8, 0), ("e" * 8, 3600)):
+        store.park(replace(job(lane[0]), lane=lane), wait)
+    assert sorted(keys(store.lease(6, 60))) == ["0", "busy00", "busy01", "busy02", "busy03", "f"]
+    store.release([store.claim("e", 60)], 0)
+    assert "e" in keys(store.lease(6, 60))
+    assert len(store.lease(100, 60)) == 51
+
+
+def test_a_lease_is_limited_in_bytes_but_takes_at_least_one(stores):
+    store = stores.parking
+    for number, size in enumerate((400, 400, 400, 2000, 10)):
+        store.park(job(str(number), b"x" * size), number - 100)
+    assert [keys(store.lease(9, 60, 1000)) for _ in range(4)] == [["0", "1"], ["2"], ["3"], ["4"]]

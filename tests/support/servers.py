@@ -7,7 +7,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 
@@ -81,6 +81,22 @@ class Server:
             kill_tree(self.process)
         self.process = None
 
+    @contextmanager
+    def frozen(self):
+        """The server keeps its connections, and answers nothing."""
+        main = psutil.Process(self.process.pid)
+        main.suspend()
+        family = [main, *main.children(recursive=True)]
+        try:
+            for member in family:
+                with suppress(psutil.NoSuchProcess):
+                    member.suspend()
+            yield
+        finally:
+            for member in reversed(family):
+                with suppress(psutil.NoSuchProcess):
+                    member.resume()
+
     def hand_over(self):
         """Forget the server's processes, and return their ids for whoever is to stop them."""
         names = [name for name, value in vars(self).items() if isinstance(value, subprocess.Popen)]
@@ -110,6 +126,23 @@ class Redis(Server):
 
     def ping(self):
         self.client.ping()
+
+    @contextmanager
+    def full(self):
+        self.client.config_set("maxmemory", 1)
+        try:
+            yield
+        finally:
+            self.client.config_set("maxmemory", 0)
+
+    @contextmanager
+    def demoted(self):
+        """A replica, of a primary that is not there."""
+        self.client.replicaof("127.0.0.1", free_port())
+        try:
+            yield
+        finally:
+            self.client.replicaof("NO", "ONE")
 
 
 class Sentinel(Redis):
@@ -176,6 +209,23 @@ class RabbitMQ(Server):
 
     def command(self):
         return [program("rabbitmq-server")]
+
+    @contextmanager
+    def alarmed(self):
+        """Short of memory, so that it reads no more from a connection that publishes."""
+        try:
+            self._set_watermark("0.000001")
+            yield
+        finally:
+            self._set_watermark("0.4")
+
+    def _set_watermark(self, fraction):
+        command = [program("rabbitmqctl"), "-n", self.environment()["RABBITMQ_NODENAME"]]
+        env = os.environ | self.environment() | {"RABBITMQ_CTL_DIST_PORT_MIN": (port := str(free_port()))}
+        env["RABBITMQ_CTL_DIST_PORT_MAX"] = port
+        subprocess.run(
+            [*command, "set_vm_memory_high_watermark", fraction], env=env, check=True, capture_output=True
+        )
 
     def ping(self):
         with kombu.Connection(self.url) as connection:

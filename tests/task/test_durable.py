@@ -1,8 +1,10 @@
 """The caller's side of a durable call. test_main_job.py has the worker's."""
 
+from contextlib import ExitStack
+
 import pytest
 from django.contrib.auth.models import Group
-from django.db import transaction
+from django.db import connections, transaction
 from kombu.exceptions import EncodeError
 
 from celery_retrykit import GiveUp, current_context, durable
@@ -10,6 +12,7 @@ from django_retrykit.models import FailedJob, ParkedJob
 from tests import tasks
 from tests.support import ledger
 from tests.support.needs import free_port
+from tests.support.site import sqlite
 
 
 @durable(policy={"backoff": 1})
@@ -80,6 +83,27 @@ def test_nothing_is_sent_if_the_caller_rolls_back(local, key):
         tasks.sync_later(key, ["ok"], 1)
         transaction.set_rollback(True)
     assert (sent(local), ParkedJob.objects.count()) == ([], 0)
+
+
+@pytest.fixture
+def orders(local, tmp_path):
+    connections.settings["orders"] = connections.configure_settings({"default": sqlite(tmp_path)})["default"]
+    yield
+    connections["orders"].close()
+    del connections["orders"], connections.settings["orders"]
+
+
+@pytest.mark.parametrize("aliases", [["orders"], ["default", "orders"], ["orders", "default"]])
+@pytest.mark.parametrize("rolled_back", [None, 0, -1])
+def test_the_retry_waits_for_every_open_transaction(local, orders, key, aliases, rolled_back):
+    with ExitStack() as stack:
+        for alias in aliases:
+            stack.enter_context(transaction.atomic(alias))
+        tasks.sync(key, ["fail"])
+        assert sent(local) == []
+        if rolled_back is not None:
+            transaction.set_rollback(True, aliases[rolled_back])
+    assert (len(sent(local)), ParkedJob.objects.count()) == (rolled_back is None, 0)
 
 
 def test_a_call_can_only_enqueue_or_ask_for_later(local, key):

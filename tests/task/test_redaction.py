@@ -102,3 +102,12 @@ def test_names_that_only_look_secret(local, staff, key, settings, text):  # noqa
         assert job.exception_message == text
         page = staff("view").get(f"{JOBS}{job.pk}/change/").text
     assert text in page
+
+
+def test_many_secrets_are_masked_like_a_few():
+    records = [
+        {"token": f"tok_{number:05}", "note": f"was tok_{number:05}, pin 7x"} for number in range(1500)
+    ]
+    redactor = Redactor().learn({"pin": "7x", "records": records})
+    assert {record["note"] for record in redactor.value(records)} == {f"was {MASK}, pin {MASK}"}
+    assert redactor.text("tok_ and 17x") == "tok_ and 17x"

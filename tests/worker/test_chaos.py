@@ -1,5 +1,6 @@
 """A short seeded run of `make chaos`."""
 
+import re
 import subprocess
 import sys
 
@@ -29,6 +30,10 @@ def test_no_job_is_lost(broker):
     assert (run.returncode, "lost: 0" in run.stdout) == (0, True), run.stdout + run.stderr
 
 
-def test_it_notices_when_a_safeguard_is_off():
-    run = chaos("--broker", "redis", "--without", "late-ack", "--patience", "15")
-    assert (run.returncode, "lost: " in run.stdout, "lost: 0" in run.stdout) == (1, True, False), run.stderr
+@pytest.mark.parametrize(
+    ("safeguard", "fault", "finding"),
+    [("late-ack", "kill a worker", "lost"), ("own-queue", "restart the database", "ran too often")],
+)
+def test_it_notices_when_a_safeguard_is_off(safeguard, fault, finding):
+    run = chaos("--broker", "redis", "--without", safeguard, "--fault", fault, "--patience", "12")
+    assert (run.returncode, bool(re.search(f"{finding}: [1-9]", run.stdout))) == (1, True), run.stderr

@@ -46,3 +46,16 @@ def test_metrics_add_up_over_children_that_come_and_go_and_the_worker_prunes(mak
         site.until(lambda: scrape() == expected)
         site.until(lambda: site.rows() == [])
         site.until(lambda: sum(site.runtime.database.statistics.series(["retries"], 60, 1)["retries"]) == 5)
+
+
+def test_a_folder_that_is_named_after_the_import(make_site, key):
+    port = free_port()
+    with make_site(retrykit={"METRICS": port}, include=["tests.late_metrics"]) as site:
+        site.worker().wait_for("Serving metrics")
+        site.ended(tasks.play.delay(key, ["ok"]))
+        text = (
+            urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            .open(f"http://127.0.0.1:{port}")
+            .read()
+        )
+        assert b'retrykit_attempts_total{outcome="succeeded",task="play"} 1.0' in text

@@ -3,8 +3,10 @@
 import json
 import signal
 
+import billiard.pool
 import pytest
 from celery.app import trace
+from celery.backends.base import Backend
 from celery.concurrency.asynpool import AsynPool
 from celery.worker.consumer.consumer import Consumer
 from celery.worker.control import Panel
@@ -27,7 +29,9 @@ MOVES = {
     "redis-client": (kombu_redis.Channel, "_put"),
     "unknown-messages": (Consumer, "create_task_handler"),
     "revoke": (Panel.data, "revoke"),
+    "nested-chords": (Backend, "chord_error_from_stack"),
     "pool-flush": (Consumer, "on_close"),
+    "child-sigterm": (billiard.pool.Worker, "after_fork"),
     "gc-freeze": (AsynPool, "_create_worker_process"),
 }
 

@@ -1,10 +1,25 @@
-"""Telling an outage of a server, which will pass, from its refusal of one request, which will not."""
+"""The one place that tells an outage of a server, which will pass, from its refusal of one request, which will not.
+
+After an outage, the job's write is tried again later. After a refusal, the job gets a row. What a task's body
+raises is the job's own error, and goes to its policy whatever it is.
+"""
 
 import sqlite3
 
+import amqp.exceptions
+import kombu.exceptions
 import redis
 
-_REDIS_OUTAGES = (redis.ConnectionError, redis.TimeoutError, redis.ReadOnlyError, redis.OutOfMemoryError)
+_UNREACHABLE = (
+    OSError,
+    redis.ConnectionError,
+    redis.TimeoutError,
+    amqp.exceptions.ConnectionError,
+    kombu.exceptions.OperationalError,
+)
+# A script's or a pipeline's error has the server's words inside it, under a class that says nothing.
+_REDIS_READ_ONLY = ("READONLY", "read only replica", "UNBLOCKED", "MASTERDOWN")
+_REDIS_SICK = ("OOM ", "maxmemory", "MISCONF", "LOADING", "BUSY ", "NOREPLICAS", *_REDIS_READ_ONLY)
 # Connection, read-only transaction, sign-in, deadlock, resources, lock, shutdown or timeout, and I/O.
 _POSTGRESQL_OUTAGES = ("08", "25006", "28", "40", "53", "55", "57", "58")
 # Disk or table full, too many connections, sign-in, shutdown, lock, deadlock, read-only, killed, timeout.
@@ -14,8 +29,10 @@ _SQLITE_OUTAGES = ("BUSY", "LOCKED", "FULL", "IOERR", "CANTOPEN", "READONLY", "N
 
 
 def is_outage(error: BaseException) -> bool:
-    if isinstance(error, (OSError, *_REDIS_OUTAGES)):
+    if isinstance(error, _UNREACHABLE):
         return True
+    if isinstance(error, redis.ResponseError):
+        return any(words in str(error) for words in _REDIS_SICK)
     cause = error.__cause__ or error  # Django wraps the error of the database's driver
     if isinstance(cause, sqlite3.Error):
         return getattr(cause, "sqlite_errorname", "").removeprefix("SQLITE_").startswith(_SQLITE_OUTAGES)
@@ -24,3 +41,8 @@ def is_outage(error: BaseException) -> bool:
     if type(error).__name__ == "OperationalError" and cause.args and isinstance(code := cause.args[0], int):
         return code in _MYSQL_OUTAGES or 2000 <= code < 3000
     return type(error).__name__ in ("OperationalError", "InterfaceError")
+
+
+def is_from_a_replica(error: BaseException) -> bool:
+    """The server is no longer the primary, so a new connection may reach the one that is."""
+    return isinstance(error, redis.ResponseError) and any(words in str(error) for words in _REDIS_READ_ONLY)

@@ -1,21 +1,26 @@
-"""The tasks of chaos.py. What each attempt does follows from the seed."""
+"""The tasks of a chaos run. What each attempt does follows from the seed."""
 
 import os
 import random
 import signal
 import time
+from functools import partial
 
 from celery import shared_task
 from celery.worker.request import Request
 
 from celery_retrykit import GiveUp, RetryTask, Snooze, current_context
+from celery_retrykit.execution.run import active_run
+from celery_retrykit.messages import publisher
+from celery_retrykit.messages.routes import Route
 from celery_retrykit.worker import redis_fetch
 from celery_retrykit.worker.request import RetryRequest
+from tests.chaos.verdict import MAX_ATTEMPTS
 from tests.project import SITE
 from tests.support import ledger
 
 GUARDS = {
-    "plain": {},
+    "unguarded": {},
     "breaker": {"breaker": {"open_for": "300ms"}},
     "budget": {"budget": {"ratio": 0.5, "min_per_second": 5}},
     "concurrency": {"concurrency": {"limit": 2, "key": lambda number, seed: number % 10}},
@@ -28,7 +33,8 @@ def play(number, seed):
     context = current_context()
     rng = random.Random(f"{seed} {number} {context.attempt} {context.state}")
     (step,) = rng.choices(list(WEIGHTS), list(WEIGHTS.values()))
-    ledger.write(SITE["queue"], job=number, event="started")
+    note = partial(ledger.write, SITE["queue"], job=number, queue=active_run.get().job.envelope.route.queue)
+    note(event="started", attempt=context.attempt, snoozes=context.state.get("snoozes", 0))
     time.sleep(rng.uniform(0, 0.02))
     match step:
         case "fail":
@@ -42,11 +48,21 @@ def play(number, seed):
             os.kill(os.getpid(), signal.SIGKILL)
         case "exit":
             os._exit(3)
-    ledger.write(SITE["queue"], job=number, event="succeeded")
+    note(event="succeeded")
+
+
+@shared_task(name="chaos.healthy", base=RetryTask)
+def healthy(key):
+    ledger.write(key)
+
+
+def _through_the_exchange(app, route):
+    is_bound = route.queue in ("orders", "payments")
+    return Route(exchange="shop", routing_key="order.paid", kind="exchange") if is_bound else route
 
 
 for name, guard in GUARDS.items():
-    policy = {"max_attempts": 4, "backoff": {"type": "random", "min": 0, "max": 0.4}, **guard}
+    policy = {"max_attempts": MAX_ATTEMPTS, "backoff": {"type": "random", "min": 0, "max": 0.4}, **guard}
     shared_task(name=f"chaos.{name}", base=RetryTask, policy=policy)(play)
 
 match SITE["without"]:
@@ -56,3 +72,5 @@ match SITE["without"]:
         redis_fetch._can_fetch_atomically = lambda channel: False
     case "crash-count":
         RetryRequest.on_failure = Request.on_failure
+    case "own-queue":
+        publisher.narrowed = _through_the_exchange

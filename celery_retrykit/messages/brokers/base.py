@@ -1,0 +1,88 @@
+"""What a broker can do, and how a message is put on it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from celery import Celery
+
+from celery_retrykit.messages.routes import (
+    Route,
+    bound_queues,
+    is_temporary,
+    route_to,
+)
+
+#: The seconds for which a call to the broker may block.
+TIMEOUT = 10.0
+
+
+#: Publishes one message, given its headers and any more of kombu's options.
+Publish = Callable[..., object]
+
+
+class BrokerUnavailable(ConnectionError):
+    """The broker cannot be reached, or takes no message at all for now."""
+
+
+class Unroutable(Exception):
+    """The broker is there, but has no queue for this message."""
+
+    def __init__(self, message: str, is_final: bool = False) -> None:
+        super().__init__(message)
+        #: Waiting for the queue to appear would not help.
+        self.is_final = is_final
+
+
+def bounded_options(app: Celery) -> dict[str, Any]:
+    """Transport options under which no call to a broker that is down blocks for long."""
+    patient = {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT / 2}
+    return {**patient, **app.conf.broker_transport_options, "interval_start": 0, "interval_step": 0}
+
+
+class Broker:
+    """A transport that retrykit knows nothing special about."""
+
+    #: The tests prove the guarantees on it.
+    is_tested = False
+    #: Its server can hold retrykit's own keys too.
+    is_redis = False
+    #: A sender hears that a message was taken only if it asks for confirmation.
+    needs_confirms = False
+    default_visibility_timeout: float | None = None
+
+    def __init__(self, app: Celery, connection: Any) -> None:
+        self.app = app
+        #: Never opened: retrykit's connections are copies of it.
+        self.connection = connection
+        self.name = str(connection.transport.driver_type)
+
+    @property
+    def visibility_timeout(self) -> float | None:
+        """The seconds after which a message that is not acknowledged goes to another worker."""
+        timeout = self.connection.transport_options.get("visibility_timeout", self.default_visibility_timeout)
+        return None if timeout is None else float(timeout)
+
+    @property
+    def emulates_acks(self) -> bool:
+        """Whether kombu itself lists the unacknowledged messages, on a single Redis server."""
+        return False
+
+    def eta_is_safe(self, wait: float) -> bool:
+        """Whether a worker can hold a message for this long, with no duplicate and no stall."""
+        return self.visibility_timeout is None or wait < self.visibility_timeout
+
+    def route_of(self, name: str) -> Route:
+        """The way back to the queue that has delivered a message."""
+        queue = self.app.amqp.queues.get(name)
+        return route_to(name, "temporary" if queue and is_temporary(queue) else "")
+
+    def put(self, channel: Any, route: Route, publish: Publish, headers: dict[str, Any]) -> None:
+        """Return only once the message is in a queue."""
+        bound = bound_queues(self.app, route.exchange, route.routing_key) if route.exchange else []
+        publish(headers=headers, declare=[queue for queue in bound if not is_temporary(queue)])
+
+    def ping(self, channel: Any) -> None:
+        """Return once the broker would take a message."""
+
+    def flush(self, channel: Any) -> None:
+        """Send on what was published on the channel other than by `put`."""

@@ -1,0 +1,107 @@
+"""Jobs that fail, crash and succeed at random, while workers and servers are killed, frozen and restarted.
+
+It exits with 1 if a job is lost, or ran more often than its policy and the faults explain, or if a frozen store
+stopped the jobs that do not need it.
+"""
+
+import argparse
+import os
+import random
+import sys
+import tempfile
+import time
+from contextlib import nullcontext
+from itertools import cycle
+
+import django
+from django.db import connection
+
+from tests.chaos import verdict
+from tests.chaos.faults import Faults
+from tests.support import ledger, servers
+from tests.support.site import Site
+
+TASKS = ["chaos.unguarded"] * 6 + ["chaos.breaker", "chaos.budget", "chaos.concurrency", "chaos.idempotency"]
+SAFEGUARDS = ("late-ack", "atomic-fetch", "crash-count", "own-queue")
+QUEUES = [
+    {"name": "orders", "exchange": "shop", "key": "order.#"},
+    {"name": "payments", "exchange": "shop", "key": "#.paid"},
+]
+_THROUGH_THE_EXCHANGE = 0.1
+
+
+class Chaos:
+    def __init__(self, site, broker, database, redis, options):
+        self.site, self.options, self.rng = site, options, random.Random(options.seed)
+        self.faults = Faults(site, self.rng, broker, database, redis)
+        self.sent, self.jobs = 0, set()
+
+    def send(self, count):
+        for number in range(self.sent, min(self.sent + count, self.options.jobs)):
+            task, route, queues = self.rng.choice(TASKS), {}, [self.site.queue]
+            if task == "chaos.unguarded" and self.rng.random() < _THROUGH_THE_EXCHANGE:
+                route = {"queue": "orders", "routing_key": "order.paid"}
+                queues = [queue["name"] for queue in QUEUES]
+            self.faults.send(task, (number, self.options.seed), task_id=str(number), **route)
+            self.jobs |= {(number, queue) for queue in queues}
+            self.sent += 1
+
+    def run(self):
+        names = self.options.fault or self.faults.names()
+        self.rng.shuffle(names)
+        for name in cycle(names):
+            if self.sent == self.options.jobs:
+                break
+            self.send(min(self.options.jobs // len(names) + 1, 250))
+            self.wait_until(len(self.jobs) - 250, patience=5)
+            self.faults.strike(name)
+        self.wait_until(len(self.jobs), patience=self.options.patience)
+        return verdict.report(self.site, self.jobs, self.faults)
+
+    def wait_until(self, count, patience):
+        """Until that many jobs are accounted for, or none has run for `patience` seconds."""
+        runs, since = None, time.monotonic()
+        while time.monotonic() - since < patience:
+            time.sleep(0.5)
+            self.faults.supervise()
+            connection.close()
+            if len(verdict.accounted(self.site)) >= count:
+                return
+            if runs != (runs := ledger.count(self.site.queue)):
+                since = time.monotonic()
+
+
+def on_broker(name, options):
+    print(f"{name}, seed {options.seed}:", flush=True)
+    with servers.Redis() as redis, servers.PostgreSQL() as database:
+        with servers.RabbitMQ() if name == "rabbitmq" else nullcontext(redis) as broker:
+            transport = {"confirm_publish": True} if name == "rabbitmq" else {"visibility_timeout": 5}
+            settings = {"PARK_AFTER": "200ms", "REDIS_URL": redis.url}
+            more = {
+                "conf": {"broker_transport_options": transport},
+                "tasks": ["tests.chaos.tasks"],
+                "queues": QUEUES,
+                "without": options.without,
+            }
+            with Site(ledger.folder(), broker.url, None, database.database(), settings, **more) as site:
+                return Chaos(site, broker, database, redis, options).run()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--broker", choices=("redis", "rabbitmq"), help="default: one, then the other")
+    parser.add_argument("--fault", action="append", help="only this one, such as 'kill a worker'")
+    parser.add_argument("--without", choices=SAFEGUARDS, help="switch a safeguard off, to see the run fail")
+    parser.add_argument("--patience", type=float, default=60, help="seconds with no run before the count")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="retrykit-chaos-") as folder:
+        os.environ.update(DJANGO_SETTINGS_MODULE="tests.settings", RETRYKIT_TEST_LEDGER=folder)
+        django.setup()
+        brokers = [options.broker] if options.broker else ["redis", "rabbitmq"]
+        return [on_broker(name, options) for name in brokers]
+
+
+if __name__ == "__main__":
+    sys.exit(not all(main()))

@@ -1,0 +1,113 @@
+"""What a chaos run does to its workers and servers."""
+
+import time
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+from uuid import uuid4
+
+import psutil
+
+from tests.support import ledger, servers
+
+_SICK_FOR = 4.0
+_HEALTHY_JOBS = 20
+_HEALTHY_PATIENCE = 40.0
+
+
+class Struck(NamedTuple):
+    name: str
+    began: float
+    ended: float
+    #: It can take an acknowledgement away, so that a job runs again.
+    may_repeat: bool
+
+
+class Faults:
+    def __init__(self, site, rng, broker, database, redis):
+        self.site, self.rng = site, rng
+        self.workers = [self._new_worker().wait_for("ready") for _ in range(2)]
+        self.struck, self.stalls = [], []
+        self.repeating = {
+            "kill a child": self._kill_a_child,
+            "kill a worker": partial(self._replace_a_worker, lambda worker: worker.kill()),
+            "restart the broker": partial(self._restart, broker),
+            "freeze the broker": partial(self._sicken, broker.frozen),
+        }
+        self.harmless = {
+            "stop a worker": partial(self._replace_a_worker, lambda worker: worker.stop()),
+            "stop a worker and its children": partial(self._replace_a_worker, _stop_as_systemd_does),
+            "restart the database": partial(self._restart, database),
+            "freeze the database": partial(self._freeze_a_store, database),
+            "fill Redis": partial(self._sicken, redis.full),
+        }
+        if redis is not broker:  # a job that was sent and not yet removed from the store is sent again
+            self.repeating["restart Redis"] = partial(self._restart, redis)
+            self.repeating["freeze Redis"] = partial(self._freeze_a_store, redis)
+
+    def names(self):
+        return [*self.repeating, "kill a worker", *self.harmless]
+
+    def strike(self, name):
+        began = time.time()
+        (self.repeating | self.harmless)[name]()
+        self.struck.append(Struck(name, began, time.time(), name in self.repeating))
+
+    def supervise(self):
+        """Celery itself exits if it loses a child while it starts. No worker may die of anything else."""
+        for index, worker in enumerate(self.workers):
+            if not worker.alive():
+                assert "Could not start worker processes" in worker.log(), worker.log()[-3000:]
+                self.workers[index] = self._new_worker()
+
+    def send(self, *args, **options):
+        for tries_left in (2, 1, 0):  # pooled connections die in a restart
+            try:
+                self.site.app.send_task(*args, **options)
+                return
+            except Exception:
+                assert tries_left
+
+    def _new_worker(self):
+        queues = [queue["name"] for queue in self.site.config["queues"]]
+        return self.site.worker(concurrency=4, queues=queues, wait=False, loglevel="WARNING")
+
+    def _kill_a_child(self):
+        with suppress(psutil.NoSuchProcess, IndexError):
+            self.rng.choice(self.rng.choice(self.workers).family()[1:]).kill()
+
+    def _replace_a_worker(self, end):
+        self.supervise()
+        index = self.rng.randrange(len(self.workers))
+        end(self.workers[index].wait_for("ready"))
+        self.workers[index] = self._new_worker()
+
+    def _restart(self, server):
+        # Redis and PostgreSQL are killed outright; RabbitMQ is stopped, since it takes long to recover.
+        server.stop() if isinstance(server, servers.RabbitMQ) else server.kill()
+        time.sleep(self.rng.uniform(1, 3))
+        server.start()
+
+    def _sicken(self, sickness):
+        with sickness():
+            time.sleep(_SICK_FOR)
+
+    def _freeze_a_store(self, server):
+        """It stays frozen until jobs that do not need it have run, behind all those that do."""
+        key = uuid4().hex
+        with server.frozen():
+            time.sleep(_SICK_FOR)
+            for _ in range(_HEALTHY_JOBS):
+                self.send("chaos.healthy", (key,))
+            deadline = time.monotonic() + _HEALTHY_PATIENCE
+            while ledger.count(key) < _HEALTHY_JOBS and time.monotonic() < deadline:
+                time.sleep(0.1)
+            if ledger.count(key) < _HEALTHY_JOBS:
+                self.stalls.append(type(server).__name__)
+
+
+def _stop_as_systemd_does(worker):
+    for process in worker.family():
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    worker.process.wait(60)

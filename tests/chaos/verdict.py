@@ -1,0 +1,56 @@
+"""What came of a chaos run, by a ledger that is kept apart from retrykit. A job is its number and its queue."""
+
+from collections import Counter, defaultdict
+
+from tests.support import ledger
+
+MAX_ATTEMPTS = 4
+#: A fault can take the acknowledgement of a run that began this long before it.
+_REACH = 3.0
+
+
+def successes(site):
+    return Counter(_job(entry) for entry in ledger.read(site.queue) if entry["event"] == "succeeded")
+
+
+def accounted(site):
+    rows = {(int(row.task_id), row.queue) for row in site.rows() if row.status == "failed"}
+    return rows | set(successes(site))
+
+
+def overrun(site, struck):
+    """The jobs that ran more often than their policy and the faults explain.
+
+    A step is one attempt, after so many snoozes. Each fault that comes after a job's start may repeat its steps once.
+    """
+    starts = defaultdict(lambda: defaultdict(list))
+    for entry in ledger.read(site.queue):
+        if entry["event"] == "started":
+            starts[_job(entry)][entry["attempt"], entry["snoozes"]].append(entry["at"])
+    return {job for job, steps in starts.items() if _is_overrun(steps, struck)}
+
+
+def _is_overrun(steps, struck):
+    first = min(map(min, steps.values()))
+    for (attempt, _), times in steps.items():
+        faults = sum(f.may_repeat and f.ended + _REACH >= first and f.began <= max(times) for f in struck)
+        if attempt > MAX_ATTEMPTS or len(times) > 1 + faults:
+            return True
+    return False
+
+
+def _job(entry):
+    return entry["job"], entry["queue"]
+
+
+def report(site, jobs, faults):
+    """Print the verdict, and return whether all is well."""
+    lost, too_often, succeeded = jobs - accounted(site), overrun(site, faults.struck), successes(site)
+    print(f"  {len(faults.struck)} faults: {dict(Counter(fault.name for fault in faults.struck))}")
+    reasons = dict(Counter(row.reason for row in site.rows()))
+    print(f"  {len(jobs):,} jobs: {len(succeeded):,} succeeded; rows: {reasons}")
+    print(f"  succeeded more than once: {sum(count > 1 for count in succeeded.values())}")
+    wrong = {"lost": lost, "ran too often": too_often, "stalls": faults.stalls}
+    for name, found in wrong.items():
+        print(f"  {name}: {len(found)} {sorted(found)[:10] or ''}", flush=True)
+    return not any(wrong.values())
