@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo quick test lint chaos bench matrix
+.PHONY: demo quick test lint chaos bench matrix upstream
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -30,6 +30,9 @@ bench: $(VENV)/.has-bench
 matrix: $(VENV)/.has-test
 	$(BIN)/python -m tests.matrix $(ARGS)
 
+upstream: $(VENV)/.has-upstream
+	$(BIN)/python -m tests.upstream $(ARGS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -37,4 +40,5 @@ $(BIN)/python:
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
 	$(BIN)/python -m pip install --quiet --editable '.[django,prometheus]' --group $*
+	$(if $(filter test bench,$*),$(BIN)/python -m pip install --quiet --no-deps --group older)
 	@touch $@

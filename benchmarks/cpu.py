@@ -77,6 +77,24 @@ def compare(with_results: bool) -> None:
         say(f"  added to a success by {guard}", f"{spread(added)} ms")
 
 
+def protection(with_results: bool) -> None:
+    """One module of plain tasks, on a worker with PROTECT and on one without."""
+    with ExitStack() as stack:
+        redis, peers = stack.enter_context(plain_redis()), []
+        for settings in ({"PROTECT": True}, {}):
+            site = stack.enter_context(
+                site_for(STOCK, redis, backend=redis.url if with_results else None, retrykit=settings)
+            )
+            peers.append((site.worker(concurrency=2, loglevel="WARNING"), by_name(site, "plain")))
+        rounds = [[cost(redis, *peer, 2 * SUCCESSES, 0) for peer in peers] for _ in range(ROUNDS + 1)][1:]
+    costs = " and ".join(spread(each) for each in zip(*rounds, strict=True))
+    say(
+        "  success of a plain task, protected and stock",
+        f"{costs} ms; {spread([a / b for a, b in rounds])} of stock",
+    )
+
+
 def main() -> None:
-    compare(with_results=False)
-    compare(with_results=True)
+    for with_results in (False, True):
+        compare(with_results)
+        protection(with_results)

@@ -12,6 +12,11 @@ def work(self: Any, failures: int) -> None:
     bodies.fail_then_succeed(self.request.retries, failures)
 
 
+@shared_task(name="plain")
+def plain(failures: int) -> None:
+    bodies.fail_then_succeed(0, failures)
+
+
 shared_task(name="wait", default_retry_delay=3000, **RETRYING)(bodies.fail_and_count)
 shared_task(name="fresh")(bodies.note_start)
 shared_task(name="call", max_retries=3, default_retry_delay=1, **RETRYING)(bodies.call_partner)

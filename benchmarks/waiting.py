@@ -32,7 +32,20 @@ def seconds_to_stop(worker: Process) -> float:
     return time.monotonic() - started
 
 
+def scheduled() -> None:
+    with plain_redis() as redis, site_for(STOCK, redis, retrykit={"PROTECT": True}) as site:
+        worker, sizes = site.worker(concurrency=2, loglevel="ERROR"), []
+        for jobs in (500, JOBS):
+            wanted = site.runtime.parking[0].count() + jobs
+            for _ in range(jobs):
+                site.app.send_task("fresh", countdown=86400)
+            until(lambda wanted=wanted: site.runtime.parking[0].count() == wanted or time.sleep(0.2), 1800)
+            sizes.append(mebibytes(worker))
+        say("protected, with as many first ETAs: growth of the worker", f"{sizes[1] - sizes[0]:.1f} MiB")
+
+
 def main() -> None:
+    scheduled()
     for name, module in (("retrykit", OURS), ("stock", STOCK)):
         with plain_redis() as redis, site_for(module, redis) as site:
             idle_stop = seconds_to_stop(site.worker(concurrency=2, loglevel="ERROR"))

@@ -3,7 +3,7 @@
 from celery_retrykit.guards.breaker_status import BreakerStatus
 from celery_retrykit.inline.retrier import Retrier, retry
 from celery_retrykit.operations.breakers import breakers, force_breaker
-from celery_retrykit.operations.requeue import RequeueError
+from celery_retrykit.operations.errors import RequeueError
 from celery_retrykit.operations.waiting import WaitingJob, waiting_jobs
 from celery_retrykit.policy.backoff import Exponential, Fixed, Linear, Random, Steps
 from celery_retrykit.policy.context import current_context
@@ -25,6 +25,7 @@ from celery_retrykit.policy.progress import Attempt
 from celery_retrykit.policy.retry_policy import RetryContext, RetryPolicy
 from celery_retrykit.policy.rules import Rule
 from celery_retrykit.settings import get_policy
+from celery_retrykit.task import plain as _plain
 from celery_retrykit.task.base import RetryTask
 from celery_retrykit.task.durable import durable
 from celery_retrykit.task.durable_types import DurableFunction
@@ -66,3 +67,5 @@ __all__ = [
     "retry",
     "waiting_jobs",
 ]
+
+_plain.listen()

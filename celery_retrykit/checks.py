@@ -1,32 +1,20 @@
 """What must be right before a worker starts. The Django checks and the doctor ask the same."""
 
-from collections.abc import Callable
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from celery import Celery, Task
 
-from celery_retrykit.execution.job import policy_of
-from celery_retrykit.jobs.signatures import signature_of
+from celery_retrykit.execution.cover import cover_of, obstacle_to
+from celery_retrykit.jobs.signatures import is_celerys_own, is_retry_task, signature_of
 from celery_retrykit.policy.durations import in_words
 from celery_retrykit.policy.errors import PolicyError, blame, suggest
 from celery_retrykit.policy.guards import GUARDS
-from celery_retrykit.policy.retry_policy import RetryPolicy
 from celery_retrykit.runtime import HOW_TO_STORE, Runtime, get_runtime
+from celery_retrykit.settings import matches
 from celery_retrykit.task.options import HANDLERS, check_handler, is_a_policy, refuse_conflicts
-from celery_retrykit.task.protection import is_protected, protected_tasks
+from celery_retrykit.task.protection import protected_tasks
 from celery_retrykit.worker import patches
-
-
-def task_policies(app: Celery) -> list[tuple[str, str, RetryPolicy]]:
-    """Each RetryTask's name, the name of its policy, and the policy."""
-    settings, found = get_runtime(app).settings, []
-    for task in protected_tasks(app):
-        choice = settings.registry.choice_for(task.name, getattr(task, "policy", None))
-        found.append(
-            (task.name, choice if isinstance(choice, str) else "(its own)", policy_of(task, settings))
-        )
-    return found
 
 
 def problems(app: Celery) -> list[PolicyError]:
@@ -38,7 +26,7 @@ def problems(app: Celery) -> list[PolicyError]:
     found = runtime.settings.registry.problems()
     checks: list[Callable[[], object]] = [lambda: runtime.settings.listeners, partial(_check_stores, runtime)]
     checks += [
-        partial(_check_plain_task, runtime, task) for task in app.tasks.values() if not is_protected(task)
+        partial(_check_plain_task, runtime, task) for task in app.tasks.values() if not is_retry_task(task)
     ]
     for check in checks + [partial(_check_task, runtime, task) for task in tasks]:
         try:
@@ -63,37 +51,75 @@ def _check_stores(runtime: Runtime) -> None:
 
 def _check_plain_task(runtime: Runtime, task: Task) -> None:
     own, registry = getattr(task, "policy", None), runtime.settings.registry
-    if is_a_policy(own) or (isinstance(own, str) and own in registry.policies) or task.name in registry.tasks:
+    owner = f"Task {task.name!r}"
+    if task.name in registry.tasks:
+        if obstacle := obstacle_to(task):
+            raise PolicyError(f"TASKS names it, but {obstacle}. Take it out of TASKS.", owner=owner)
+    elif is_a_policy(own) or (isinstance(own, str) and own in registry.policies):
         raise PolicyError(
-            "it has a policy, but would never retry. Add base=RetryTask.", owner=f"Task {task.name!r}"
+            "its `policy` would be ignored. Add base=RetryTask, or name it in TASKS.", owner=owner
         )
 
 
 def doubts(app: Celery) -> list[tuple[str, str]]:
     """Settings that are valid but unlikely to be meant, each with its fix."""
-    settings, names = get_runtime(app).settings, [task.name for task in protected_tasks(app)]
+    settings, protected = get_runtime(app).settings, protected_tasks(app)
+    names = [name for name in app.tasks if not is_celerys_own(name)]
     found = [
-        (
-            f"TASKS[{pattern!r}] matches no RetryTask.",
-            suggest(pattern, names) if names else "Is its module imported?",
-        )
-        for pattern in settings.TASKS
-        if not any(name == pattern or fnmatchcase(name, pattern) for name in names)
+        (f"{key} has {pattern!r}, which matches no task.", _nearest(pattern, names))
+        for key in ("PROTECT", "PROTECT_EXCEPT", "ALIASES")
+        for pattern in (settings.ALIASES.values() if key == "ALIASES" else getattr(settings, key))
+        if pattern != "*" and not any(matches(name, [pattern]) for name in names)
     ]
+    for pattern in settings.TASKS:
+        if not any(matches(task.name, [pattern]) for task in protected):
+            is_plain = any(matches(name, [pattern]) for name in names)
+            fix = (
+                "A glob alone does not protect a task; add it to PROTECT."
+                if is_plain
+                else _nearest(pattern, names)
+            )
+            found.append((f"TASKS[{pattern!r}] matches no RetryTask, and no protected task.", fix))
+    found += _dropped_bases(app, protected)
     if (shortest := min((age for _, age in settings.RETENTION if age is not None), default=3600)) < 3600:
         problem = f"RETENTION deletes rows after only {in_words(shortest)}."
         found.append((problem, "A bare number is seconds; for days, write '30d'."))
     return found
 
 
+def _nearest(pattern: str, names: list[str]) -> str:
+    return suggest(pattern, names) if names else "Is its module imported?"
+
+
+def _dropped_bases(app: Celery, tasks: list[Task]) -> Iterator[tuple[str, str]]:
+    """`base=RetryTask` replaces the app's `task_cls`, and with it whatever that does for every task."""
+    own = [
+        cls
+        for cls in app.Task.__mro__[1:]
+        if issubclass(cls, Task) and not cls.__module__.startswith("celery")
+    ]
+    if own and (
+        names := [task.name for task in tasks if is_retry_task(task) and not isinstance(task, own[0])]
+    ):
+        base, more = own[0].__qualname__, f" and {len(names) - 1} more" * (len(names) > 1)
+        problem = f"With base=RetryTask, {names[0]!r}{more} will not have the app's task_cls, {base}."
+        yield (
+            problem,
+            f"Give it a base class of (RetryTask, {base}), or drop the base and name the task in TASKS.",
+        )
+
+
 def _check_task(runtime: Runtime, task: Task) -> None:
-    refuse_conflicts(type(task))  # task_annotations can add options after the class is made
+    if is_retry_task(task):
+        refuse_conflicts(type(task))  # task_annotations can add options after the class is made
     for name in HANDLERS:
         check_handler(task, name)
-    policy, owner = policy_of(task, runtime.settings), f"Task {task.name!r}"
+    policy, owner = cover_of(task).policy, f"Task {task.name!r}"
     if policy.on_give_up == "store" and runtime.failures is None:
-        problem = f"there is nowhere to store its failures. {HOW_TO_STORE} Or set on_give_up to 'discard'."
-        raise PolicyError(problem, owner=owner)
+        otherwise = " Or set on_give_up to 'discard'." * cover_of(task).has_policy
+        raise PolicyError(f"there is nowhere to store its failures. {HOW_TO_STORE}{otherwise}", owner=owner)
+    if policy.on_crash == "give_up" and runtime.counters is None:
+        raise PolicyError(f"there is nowhere to mark its starts. {HOW_TO_STORE}", "on_crash", owner)
     if guard := next((kind for kind in GUARDS if getattr(policy, kind)), None):
         if runtime.redis is None:
             raise PolicyError(

@@ -9,7 +9,7 @@ from celery import Celery
 from redis import ResponseError
 
 from celery_retrykit.checks import doubts, problems
-from celery_retrykit.execution.job import policy_of
+from celery_retrykit.execution.cover import cover_of
 from celery_retrykit.jobs import dispatcher
 from celery_retrykit.log import error_line
 from celery_retrykit.operations.backlog import measure_backlog
@@ -84,7 +84,7 @@ def _broker(runtime: Runtime) -> Iterator[Finding]:
         yield Finding("warning", problem, "Set REDIS_URL, or add 'django_retrykit' to INSTALLED_APPS.")
     consumed = set(runtime.app.amqp.queues)
     for queue in sorted(
-        {policy_of(task, runtime.settings).retry_queue or "" for task in protected_tasks(runtime.app)} - {""}
+        {cover_of(task).policy.retry_queue or "" for task in protected_tasks(runtime.app)} - {""}
     ):
         if queue not in consumed:
             problem = f"Retries go to the queue {queue!r}, which workers do not read unless they are told to."

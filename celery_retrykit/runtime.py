@@ -18,8 +18,9 @@ from celery_retrykit.stores.batches import BatchStore
 from celery_retrykit.stores.failures import FailureStore
 from celery_retrykit.stores.parking import Counters, ParkingStore
 from celery_retrykit.stores.redis_batches import RedisBatches
+from celery_retrykit.stores.redis_counters import RedisCounters
 from celery_retrykit.stores.redis_failures import RedisFailures
-from celery_retrykit.stores.redis_parking import RedisCounters, RedisParking
+from celery_retrykit.stores.redis_parking import RedisParking
 
 
 class Database(Protocol):
@@ -140,6 +141,10 @@ class Runtime:
     @cached_property
     def local_guards(self) -> dict[str, GuardState]:
         return local_guards()
+
+    def task_named(self, name: str) -> Any:
+        """The task that runs a message of this name, or None if this process has none."""
+        return self.app.tasks.get(self.settings.ALIASES.get(name, name))
 
     def need_failures(self) -> FailureStore:
         if self.failures is None:

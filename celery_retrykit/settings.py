@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
@@ -49,7 +50,34 @@ def _to_address(value: object) -> tuple[str, int]:
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
+def _to_choice(value: object) -> object:
+    """True, or names and globs. A word from the environment, such as "true", is not taken for a name."""
+    switches = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False, "none": False}
+    switch = switches.get(str(value).strip().lower() or "no")
+    return value if switch is None else ["*"] * switch
+
+
+def _resolved(aliases: dict[str, str]) -> dict[str, str]:
+    """Each old name with its latest, through any renames in between."""
+    latest = {}
+    for old in aliases:
+        trail = [old]
+        while (name := aliases.get(trail[-1])) is not None:
+            if name in trail:
+                raise PolicyError(f"a cycle: {' -> '.join([*trail, name])}. Remove one link.")
+            trail.append(name)
+        latest[old] = trail[-1]
+    return latest
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
 class Settings(Model):
+    PROTECT: Annotated[Names, BeforeValidator(_to_choice)] = ()
+    PROTECT_EXCEPT: Names = ()
+    ALIASES: Annotated[dict[Name, Name], AfterValidator(_resolved)] = {}
     POLICIES: dict[Name, Any] = {}
     TASKS: dict[Name, Any] = {}
     PARK_AFTER: Duration = 10.0
@@ -67,6 +95,11 @@ class Settings(Model):
 
     def redactor(self, more_names: Iterable[str] = ()) -> Redactor:
         return Redactor([*self.REDACT, *more_names], self.NEVER_REDACT)
+
+    @cached_property
+    def covers(self) -> dict[Any, Any]:
+        """What these settings make of each task, as execution/cover.py has found."""
+        return {}
 
     @cached_property
     def registry(self) -> Registry:

@@ -9,13 +9,15 @@ from typing import Any, Literal
 from celery import Celery, Task
 from celery.canvas import Signature
 
+from celery_retrykit.execution.cover import is_protected
 from celery_retrykit.execution.local import MOST_RUNS
 from celery_retrykit.inline.call import skipped_waits
+from celery_retrykit.jobs.signatures import signature_of
 from celery_retrykit.policy.progress import Attempt
 from celery_retrykit.runtime import Runtime, get_runtime
 from celery_retrykit.stores.memory import MemoryFailures
 from celery_retrykit.task import eager
-from celery_retrykit.task.protection import is_protected
+from celery_retrykit.task.plain import follow_settings
 
 Outcome = Literal["succeeded", "recovered", "failed", "discarded"]
 
@@ -36,23 +38,36 @@ class TaskRun:
 
 
 def run_task(task: Any, /, *args: Any, **kwargs: Any) -> TaskRun:
-    """Run a RetryTask or a durable function through all its attempts, and say what happened."""
+    """Run a RetryTask, a protected task or a durable function through all its attempts, and say what happened.
+
+    `headers=` are the message's, unless the task takes such an argument; then give a signature that has them set.
+    """
+    headers = None
     if isinstance(task, Signature):
-        raise TypeError("Give run_task the task and then its arguments, not a signature.")
+        headers, args, kwargs = task.options.get("headers"), (*args, *task.args), task.kwargs | kwargs
+        task = task.type
     task = getattr(task, "task", task)
-    if not is_protected(task):
-        raise TypeError(f"{task!r} is neither a RetryTask nor a durable function.")
+    if not (isinstance(task, Task) and is_protected(task)):
+        raise TypeError(
+            f"{task!r} is neither a RetryTask nor a durable function, and PROTECT does not cover it."
+        )
+    if "headers" in kwargs and not _takes(task, "headers"):
+        headers = kwargs.pop("headers")
+    follow_settings(task.app)
+    options = {"headers": headers or {}}
     real = get_runtime(task.app)
     runtime = Runtime(real.app, real.settings, real.publisher)
     runtime.failures = MemoryFailures()
     given = list(args), kwargs
-    job = eager.new_job(runtime, task, given, {})
-    (job, context, _, waits), result = eager.run_eagerly(job, partial(Task.apply, task), {}, given)
+    job = eager.new_job(runtime, task, given, options)
+    (job, context, _, waits), result = eager.run_eagerly(job, partial(Task.apply, task), options, given)
     if job.is_last_run and context.reason:
         raise RuntimeError(f"{task.name} is still retrying after {MOST_RUNS:,} runs.")
     row = runtime.failures.get(job.header.job)
     outcome: Outcome = "recovered" if context.reason else "succeeded"
-    if result.failed():
+    if row and not result.failed() and row.status == "failed":  # it was rejected
+        outcome = "failed"
+    elif result.failed():
         outcome = "failed" if row else "discarded"
     return TaskRun(
         outcome=outcome,
@@ -64,6 +79,10 @@ def run_task(task: Any, /, *args: Any, **kwargs: Any) -> TaskRun:
         history=context.history,
         state=context.state,
     )
+
+
+def _takes(task: Task, name: str) -> bool:
+    return any(p.name == name or p.kind == p.VAR_KEYWORD for p in signature_of(task).parameters.values())
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 from typing import Any
 
-from celery import signals
+from celery import current_app, signals
 from django.apps import AppConfig
 from django.core import checks
+from django.core.signals import setting_changed
 
 from celery_retrykit.runtime import use_database
+from celery_retrykit.task.plain import follow_settings
 from celery_retrykit.task.protection import install
 
 
@@ -20,8 +22,14 @@ class RetrykitConfig(AppConfig):
         use_database(DjangoDatabase)
         checks.register(check_retrykit, "retrykit")
         signals.worker_init.connect(_install)
+        setting_changed.connect(_follow)
 
 
 def _install(sender: Any, **_: Any) -> None:
     """Also in a worker that has no RetryTask left, whose old messages still need their rows."""
     install(sender.app)
+
+
+def _follow(setting: str, **_: Any) -> None:
+    if setting == "RETRYKIT":
+        follow_settings(current_app)

@@ -35,7 +35,9 @@ class Requeued(int):
 
 
 class FailedJobQuerySet(models.QuerySet["FailedJob"]):
-    def requeue(self, rate: float | None = None, *, by: str = "", title: str = "") -> Requeued:
+    def requeue(
+        self, rate: float | None = None, *, by: str = "", title: str = "", queue: str | None = None
+    ) -> Requeued:
         """Requeue the failed rows among these, and return how many that is.
 
         With a `rate`, in jobs a second, or with more than 1,000 rows, a dispatcher does it as a batch.
@@ -43,9 +45,9 @@ class FailedJobQuerySet(models.QuerySet["FailedJob"]):
         runtime, rate = get_runtime(), None if rate is None else batches.check_rate(rate)
         is_large = self.unsliced().filter(status=Status.FAILED).order_by()[AT_ONCE:].exists()
         if (rate or is_large) and not runtime.app.conf.task_always_eager:
-            batch, count = batches.start(runtime, Selection(self), rate, by, title or "From code")
+            batch, count = batches.start(runtime, Selection(self), rate, by, title or "From code", queue)
         else:
-            requeuer = Requeuer(runtime, by)
+            requeuer = Requeuer(runtime, by, queue=queue)
             batch, count = (
                 None,
                 sum(requeuer.requeue(job.job_id, job.generation) for job in self.with_status()),
@@ -157,15 +159,19 @@ class FailedJob(models.Model):
         *,
         by: str = "",
         force: bool = False,
+        queue: str | None = None,
     ) -> bool:
         """Send the job again once the current transaction commits, with other arguments if any are given.
 
         False if the row is not failed or recovered, or was requeued since this object was loaded.
         `force` also sends a job that is requeued already, for when the broker has lost its message.
+        `queue` moves it to another queue.
         """
         allowed = ONE_BY_ONE if force else (Status.FAILED, Status.RECOVERED)
         return self._refreshed(
-            Requeuer(get_runtime(), by).requeue(self.job_id, self.generation, args, kwargs, allowed)
+            Requeuer(get_runtime(), by, queue=queue).requeue(
+                self.job_id, self.generation, args, kwargs, allowed
+            )
         )
 
     def discard(self, *, by: str = "") -> bool:

@@ -67,6 +67,7 @@ def run(cell, options):
     subprocess.run(
         [*install, "--group", "tools", *["--group", "beat"] * has_beat, *pins], cwd=ROOT, check=True
     )
+    subprocess.run([*install[:-2], "--no-deps", "--group", "older"], cwd=ROOT, check=True)
     env = os.environ | {"RETRYKIT_TEST_REDIS": find(cell.redis, cell.redis), "RETRYKIT_TEST_POOL": cell.pool}
     tests = LEFT_OUT if cell.pool == "prefork" else ON_A_POOL
     if not has_beat:

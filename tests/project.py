@@ -8,6 +8,7 @@ from celery import Celery, signals
 from celery.concurrency.asynpool import AsynPool
 from kombu import Exchange, Queue, binding
 from kombu.common import Broadcast
+from kombu.utils.imports import symbol_by_name
 
 SITE = json.loads(os.environ.get("RETRYKIT_TEST_SITE", "{}"))
 
@@ -51,3 +52,6 @@ if SITE:
 if SITE.get("quick_pool"):
     # Celery takes up to 5 s to report a dead child, which a test of three crashes would spend three times.
     AsynPool.timers = property(lambda pool: {pool.maintain_pool: 0.25})
+
+if "patience" in SITE:
+    symbol_by_name("celery_retrykit.messages.brokers.rabbitmq:RabbitMQ").patience = SITE["patience"]

@@ -10,7 +10,7 @@ from celery import current_app
 
 from celery_retrykit.cli import acting, batches, breakers, deployment, failed, waiting
 from celery_retrykit.log import error_line
-from celery_retrykit.operations.requeue import RequeueError
+from celery_retrykit.operations.errors import RequeueError
 from celery_retrykit.policy.errors import PolicyError
 
 

@@ -13,7 +13,9 @@ from celery_retrykit.cli.failed import filter_options, misspelt_task, where
 from celery_retrykit.cli.output import dry_run_option, jobs, json_option, say, say_json, user
 from celery_retrykit.operations import batches
 from celery_retrykit.operations.dry_run import obstacle
-from celery_retrykit.operations.requeue import ONE_BY_ONE, RequeueError, Requeuer
+from celery_retrykit.operations.errors import RequeueError
+from celery_retrykit.operations.queues import doubt_about
+from celery_retrykit.operations.requeue import ONE_BY_ONE, Requeuer
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.stores.failures import Row, Status
 
@@ -26,10 +28,11 @@ class _BulkAction:
         self.dry_run, self.as_json, everything = (
             options.pop(name) for name in ("dry_run", "as_json", "everything")
         )
+        queue = options.pop("queue", None)
         if not (everything or any(options.values())):
             raise click.UsageError("Name the jobs by id or with a filter, or pass --all.")
         self.where, self.unknown = where(options), set(options["ids"])
-        self.requeuer = Requeuer(self.runtime, by=user())
+        self.requeuer = Requeuer(self.runtime, by=user(), queue=queue)
         self.matched = self.done = 0
         self.facts: dict[str, Any] = {}
         self.lines: list[str] = []
@@ -51,7 +54,8 @@ class _BulkAction:
     def rehearse(self) -> None:
         store = self.runtime.need_failures()
         groups = Counter(
-            (r.task_name, r.queue, obstacle(self.runtime, r, store.message(r.job_id))) for r in self.rows()
+            (r.task_name, self.requeuer.queue or r.queue, obstacle(self.runtime, r, store.message(r.job_id)))
+            for r in self.rows()
         )
         self.done = groups.total()
         self.facts["groups"] = [
@@ -62,7 +66,7 @@ class _BulkAction:
     def start_batch(self, rate: float) -> None:
         members = ((row.job_id, row.generation) for row in self.rows())
         batch, self.done = batches.start(
-            self.runtime, members, rate, user(), self.where.task or "From the terminal"
+            self.runtime, members, rate, user(), self.where.task or "From the terminal", self.requeuer.queue
         )
         if batch:
             self.facts["batch"] = batch.id
@@ -85,6 +89,8 @@ class _BulkAction:
         else:
             tense = "would be " if self.dry_run else "will be " if "batch" in self.facts else ""
             say("\n".join([f"{jobs(self.done)} {tense}{self.verb}.", *self.lines]))
+        if doubt := doubt_about(self.runtime, self.requeuer.queue):
+            say(doubt, err=True)
         problems = [f"No job matches the id {id_!r}." for id_ in sorted(self.unknown)]
         if not self.matched and (hint := misspelt_task(self.runtime.app, self.where.task)):
             problems.append(hint)
@@ -109,6 +115,7 @@ _all_option = click.option("--all", "everything", is_flag=True, help="Every fail
 @click.option(
     "--rate", type=batches.check_rate, metavar="N", help="Jobs a second, as a batch that brakes itself."
 )
+@click.option("--queue", metavar="NAME", help="Send the jobs to this queue, in place of their own.")
 @click.option("--force", is_flag=True, help="Also send a requeued job again, if the broker lost its message.")
 @dry_run_option
 @json_option

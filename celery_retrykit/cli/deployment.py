@@ -8,19 +8,23 @@ import click
 from celery import Celery
 
 from celery_retrykit.background import duties
-from celery_retrykit.checks import problems, task_policies
+from celery_retrykit.checks import problems
 from celery_retrykit.cli.output import json_option, say, say_json, say_table
+from celery_retrykit.coverage import Coverage, coverage
 from celery_retrykit.doctor import examine
-from celery_retrykit.policy.describe import describe
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.ticker import Ticker, stop
 from celery_retrykit.worker import patches
 
 
-def _policies(app: Celery) -> list[dict[str, str]]:
+def _policies(tasks: list[Coverage]) -> list[dict[str, str]]:
+    return [{"task": t.task, "policy": t.policy_name, "description": t.on_failure} for t in tasks if t.policy]
+
+
+def _covers(tasks: list[Coverage]) -> list[dict[str, str]]:
     return [
-        {"task": task, "policy": name, "description": describe(policy)}
-        for task, name, policy in task_policies(app)
+        {name: getattr(t, name) for name in ("task", "cover", "on_failure", "on_crash", "note")}
+        for t in tasks
     ]
 
 
@@ -33,11 +37,15 @@ def _patches(app: Celery) -> list[dict[str, str]]:
     ]
 
 
-def _say_policies(tasks: list[dict[str, str]]) -> None:
-    if tasks:
-        say_table(("TASK", "POLICY", "RETRIES"), (list(task.values()) for task in tasks))
-    else:
-        say("No RetryTask is registered.")
+def _say_covers(tasks: list[Coverage]) -> None:
+    if not tasks:
+        say("No task is registered.")
+    for task in tasks:
+        say(f"{task.task}: {task.cover} {task.policy_name}".rstrip())
+        say(
+            f"  A failure: {task.on_failure}.\n  A crash: {task.on_crash}."
+            + f"\n  {task.note}" * bool(task.note)
+        )
 
 
 @click.command()
@@ -45,7 +53,13 @@ def _say_policies(tasks: list[dict[str, str]]) -> None:
 @click.pass_obj
 def policies(app: Celery, as_json: bool) -> None:
     """Say which policy each task has."""
-    (say_json if as_json else _say_policies)(_policies(app))
+    tasks = _policies(coverage(app))
+    if as_json:
+        say_json(tasks)
+    elif tasks:
+        say_table(("TASK", "POLICY", "RETRIES"), (list(task.values()) for task in tasks))
+    else:
+        say("No task has a policy. `doctor` lists every task.")
 
 
 @click.command()
@@ -54,22 +68,23 @@ def policies(app: Celery, as_json: bool) -> None:
 def doctor(app: Celery, as_json: bool) -> None:
     """Say what in this deployment could lose or duplicate a job. Exits with 1 on a danger."""
     findings = examine(app)
-    tasks = None if problems(app) else _policies(app)
+    tasks = None if problems(app) else coverage(app)
     changes = [] if tasks is None else _patches(app)
     if as_json:
-        say_json(
-            {"tasks": tasks or [], "patches": changes, "findings": [asdict(finding) for finding in findings]}
-        )
+        about_tasks = {"tasks": _policies(tasks or []), "coverage": _covers(tasks or [])}
+        say_json(about_tasks | {"patches": changes, "findings": [asdict(finding) for finding in findings]})
     else:
         if tasks is not None:
-            _say_policies(tasks)
+            _say_covers(tasks)
             say("\nWhat retrykit changes in a worker:")
             for change in changes:
                 say(f"  {change['name']} ({change['state']}): {change['reason']}.")
         for finding in findings:
             say(f"\n{finding.level.upper()}: {finding.problem}\n  Fix: {finding.fix}")
         if not findings:
-            say("\nNothing was found that could lose a job.")
+            bare = sum(task.cover == "not covered" for task in tasks or ())
+            others = f" of a covered task. Tasks that are not covered: {bare:,}" * bool(bare)
+            say(f"\nNothing was found that could lose a job{others}.")
     if any(finding.level == "danger" for finding in findings):
         raise click.ClickException("This deployment can lose jobs, or leave them stuck.")
 

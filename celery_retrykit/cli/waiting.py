@@ -1,12 +1,23 @@
-"""The command on parked jobs."""
+"""The commands on parked jobs."""
 
 from itertools import islice
 
 import click
 from celery import Celery
 
-from celery_retrykit.cli.output import dry_run_option, from_now, jobs, json_option, say, say_json, say_table
+from celery_retrykit.cli.output import (
+    dry_run_option,
+    from_now,
+    jobs,
+    json_option,
+    say,
+    say_json,
+    say_table,
+    user,
+)
+from celery_retrykit.operations import drain as draining
 from celery_retrykit.operations.waiting import waiting_jobs
+from celery_retrykit.runtime import get_runtime
 
 
 @click.command()
@@ -65,4 +76,23 @@ def waiting(
         say(f"More jobs match than these {len(found)}. Raise --limit to reach them.", err=True)
 
 
-COMMANDS = (waiting,)
+@click.command()
+@dry_run_option
+@json_option
+@click.pass_obj
+def drain(app: Celery, dry_run: bool, as_json: bool) -> None:
+    """Hand every parked and held job back to the broker, for workers without retrykit."""
+    drained = draining.drain(get_runtime(app), user(), dry_run)
+    if as_json:
+        say_json(
+            {"dry_run": dry_run, "sent": drained.sent, "ended": drained.ended, "left": drained.left.total()}
+        )
+    else:
+        ended = f" {jobs(drained.ended)} had ended, and needed no message." * bool(drained.ended)
+        say(f"{jobs(drained.sent)} {'would be ' * dry_run}handed back to the broker.{ended}")
+    if drained.left:
+        left = (f"Still parked: {jobs(count)}. {why}" for why, count in drained.left.most_common(10))
+        raise click.ClickException("\n".join([*left, "Mend that, and drain again."]))
+
+
+COMMANDS = (waiting, drain)

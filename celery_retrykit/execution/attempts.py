@@ -90,9 +90,13 @@ class Attempts:
             return Failure(fault, final=Reason.NOT_RETRYABLE)
 
     def decide(
-        self, failure: Failure, now: float, veto: Callable[[Again], Stop | None] | None = None
+        self,
+        failure: Failure,
+        now: float,
+        veto: Callable[[Again], Stop | None] | None = None,
+        made: Decision | None = None,
     ) -> Decision:
-        """Tell the handlers of a failure, and decide what follows. `veto` may still stop a retry."""
+        """Tell the handlers of a failure, and decide what follows unless that is `made`. `veto` can stop a retry."""
         context, error = self.context, failure.error
         if not isinstance(error, Snooze):
             context.last_error = error
@@ -101,7 +105,7 @@ class Attempts:
             if self.on_error:
                 self._guarded("on_error", self.on_error, error)
             self._notify("on_error")
-        decision = decide(context, failure, now=now, rng=_rng, on_fault=self._log_fault)
+        decision = made or decide(context, failure, now=now, rng=_rng, on_fault=self._log_fault)
         if self.gate:
             self.gate.leave(Departure(_counts_against_the_dependency(failure, decision)))
         if veto and isinstance(decision, Again):

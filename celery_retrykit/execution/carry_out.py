@@ -23,7 +23,7 @@ def carry_out(job: Job, outcome: Outcome) -> Iterator[None]:
     """
     mode, row, outgoing = job.mode, outcome.row, outcome.next
     report_first_attempt(job.runtime, outcome.batch, outcome.error)
-    if outgoing and mode.send and isinstance(outcome, Retrying):
+    if outgoing and mode.send and isinstance(outcome, Retrying) and not outcome.signal:
         outgoing = replace(outgoing, when_kept=announce(outgoing.envelope, trusted=True))
     if row and row.ending.error is None and workflow.continues(job.task):
         yield

@@ -10,7 +10,7 @@ from celery.exceptions import Ignore, Reject, Retry, WorkerLostError
 from celery_retrykit.capture import capture, drop_our_frames, rebuild
 from celery_retrykit.execution import admission, leftovers, workflow
 from celery_retrykit.execution.attempts import Attempts, Mask
-from celery_retrykit.execution.job import Job, expiry_of
+from celery_retrykit.execution.job import Job
 from celery_retrykit.execution.outcomes import (
     Deferred,
     GaveUp,
@@ -26,7 +26,7 @@ from celery_retrykit.jobs.sending import Outgoing
 from celery_retrykit.jobs.signatures import parameters_of
 from celery_retrykit.log import error_line, logger
 from celery_retrykit.messages.envelope import Envelope
-from celery_retrykit.messages.header import dump_state, tie
+from celery_retrykit.messages.header import Header, dump_state, tie
 from celery_retrykit.messages.publisher import eta_in
 from celery_retrykit.messages.routes import route_to
 from celery_retrykit.messages.work import CrashToJudge, Ending, ResultToReport, RowToWrite
@@ -111,11 +111,15 @@ class Executor:
             return self._succeed(failure.error.result)
         return self._give_up(decision, failure)
 
+    def skipped(self) -> Outcome:
+        """The outcome if Celery has not called the task, as for an `Ignore` in `before_start`."""
+        return Deferred(row=leftovers.carried_row(self.job))
+
     def ask_for_retry(self, asked: AskedRetry) -> None:
         """Note a `self.retry()`. It takes effect once the body is left, however that happens."""
         self._asked = asked
         if asked.envelope:
-            self.context.expires = expiry_of(asked.envelope)
+            self.context.expires = asked.envelope.time_in("expires")
 
     def _known_failure(self) -> Failure | None:
         job, context = self.job, self.context
@@ -140,7 +144,13 @@ class Executor:
             finally:
                 self.is_in_body = False
         except Exception as error:
-            return self._failure_of(error) or self._leave_to_celery(error)
+            return self._raised(error)
+        return self._returned(result)
+
+    def _raised(self, error: Exception) -> Failure | Outcome:
+        return self._failure_of(error) or self._leave_to_celery(error)
+
+    def _returned(self, result: Any) -> Failure | Outcome:
         if failure := self._granted_retry() or self.attempts.judge(result):
             return failure
         if gate := self.attempts.gate:
@@ -179,18 +189,22 @@ class Executor:
             return self._give_up(stop, Failure(error))
         self.attempts.retry(again, failure.error)
         envelope = (self._asked and self._asked.envelope) or job.envelope
-        first_route = job.envelope.route
-        if again.spends_attempt and job.policy.retry_queue and envelope.route == first_route:
+        if again.spends_attempt and job.policy.retry_queue and envelope.route == job.envelope.route:
             envelope = replace(envelope, route=route_to(job.policy.retry_queue))
-        header = job.next_header(context, self._state()).but(
-            task=job.header.task if envelope is job.envelope else tie(envelope.task_id),
-            home=job.header.home or (None if envelope.route == first_route else first_route),
+        header = self._header_for(envelope).but(
             was_rejected=isinstance(failure.error, _Rejected),
             held_since=None if again.spends_attempt else job.now(),
         )
         envelope = envelope.with_headers(header, retries=context.retry_count, eta=eta_in(again.wait))
         outgoing = Outgoing(envelope, time.time() + again.wait, "retry" if again.spends_attempt else "snooze")
         return Retrying(error=failure.error, wait=again.wait, next=outgoing, batch=job.header.batch)
+
+    def _header_for(self, envelope: Envelope) -> Header:
+        job = self.job
+        return job.next_header(self.context, self._state()).but(
+            task=job.header.task if envelope is job.envelope else tie(envelope.task_id),
+            home=job.header.home or (None if envelope.route == job.envelope.route else job.envelope.route),
+        )
 
     def _give_up(self, stop: Stop, failure: Failure) -> Outcome:
         job = self.job

@@ -3,23 +3,22 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from datetime import UTC
 from functools import partial
 from typing import Any
 
 from celery import Task
-from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from celery_retrykit.capture import rebuild
+from celery_retrykit.execution.cover import Cover, cover_of
 from celery_retrykit.guards.script import GuardState
 from celery_retrykit.jobs.sending import Outgoing
+from celery_retrykit.jobs.signatures import is_retry_task
 from celery_retrykit.messages.envelope import Envelope
 from celery_retrykit.messages.header import Header, load_state
 from celery_retrykit.policy.errors import blame
 from celery_retrykit.policy.references import load_function
 from celery_retrykit.policy.retry_policy import RetryContext, RetryPolicy
 from celery_retrykit.runtime import Runtime
-from celery_retrykit.settings import Settings
 
 Arguments = tuple[list[Any], dict[str, Any]]
 
@@ -45,6 +44,7 @@ class Mode:
 class Job:
     runtime: Runtime
     task: Task
+    cover: Cover
     envelope: Envelope
     header: Header
     policy: RetryPolicy
@@ -60,7 +60,9 @@ class Job:
 
     @classmethod
     def of(cls, runtime: Runtime, task: Task, envelope: Envelope, mode: Mode) -> "Job":
-        return cls(runtime, task, envelope, envelope.header(), policy_of(task, runtime.settings), mode)
+        cover, header = cover_of(task, runtime.settings), envelope.header()
+        header = header.but(is_plain=True) if cover.is_plain else header
+        return cls(runtime, task, cover, envelope, header, cover.policy, mode)
 
     def now(self) -> float:
         return time.time() + self.skipped
@@ -85,7 +87,7 @@ class Job:
         header, now = self.header, self.now()
         context = RetryContext(self.policy, self.task.name, header.started or now)
         context.task_id, context.attempt = self.envelope.task_id, self.envelope.attempt
-        context.expires = expiry_of(self.envelope)
+        context.expires = None if self.cover.is_as_stock else self.envelope.time_in("expires")
         context.state = load_state(header.state)
         context.crashes, context.rule_counts = header.crashes, header.rule_counts
         context.previous_wait, context.history = header.previous_wait, header.history
@@ -108,21 +110,15 @@ class Job:
             ticket=None,
             was_rejected=False,
             not_before=None,
+            eta=None,
+            is_doubtful=False,
+            is_drained=False,
             work=None,
         )
 
 
-def expiry_of(envelope: Envelope) -> float | None:
-    expires = envelope.headers.get("expires")
-    return float(maybe_make_aware(maybe_iso8601(expires), UTC).timestamp()) if expires else None
-
-
-def policy_of(task: Task, settings: Settings) -> RetryPolicy:
-    return settings.registry.for_task(task.name, getattr(task, "policy", None))
-
-
 def handler_of(task: Task, name: str) -> Callable[..., Any] | None:
-    if (handler := getattr(task, name, None)) is None:
+    if not is_retry_task(task) or (handler := getattr(task, name, None)) is None:
         return None
     with blame(f"Task {task.name!r}", name):
         return load_function(handler)

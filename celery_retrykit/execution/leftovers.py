@@ -25,7 +25,7 @@ from celery_retrykit.messages.work import Ending, Report, ResultToReport, RowToW
 from celery_retrykit.policy.decision import Reason
 from celery_retrykit.stores.failures import Status
 
-_LONGEST_DELAY = 60
+_LONGEST_DELAY, _LONGEST_ROW_DELAY = 60, 30
 _MOST_DOUBTFUL = 3
 #: The key of a result that travels in a message's body.
 _RESULT = "retrykit_result"
@@ -116,7 +116,9 @@ def _report_later(job: Job, outcome: Outcome, failure: CeleryFailed) -> Deferred
 def _later(job: Job, envelope: Envelope, header: Header, work: Work | None) -> Outgoing:
     delays = _delays(job)
     envelope = envelope.with_headers(header.but(work=work and work.but(delays=delays + 1)))
-    return Outgoing(envelope, time.time() + min(1 + delays / 2, _LONGEST_DELAY), "outage")
+    # Someone waits for a result. Rows come in thousands, and each try takes a healthy job's turn.
+    wait = min(3 ** min(delays, 4), _LONGEST_ROW_DELAY) if isinstance(work, RowToWrite) else 1 + delays / 2
+    return Outgoing(envelope, time.time() + min(wait, _LONGEST_DELAY), "outage")
 
 
 def _delays(job: Job) -> int:

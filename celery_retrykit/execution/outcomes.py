@@ -37,6 +37,8 @@ class Retrying(Outcome):
     """The job runs again in `wait` seconds: a retry, or a snooze."""
 
     wait: float
+    #: What Celery's own `retry` raised. It has announced the next message too.
+    signal: Exception | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

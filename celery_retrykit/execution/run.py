@@ -13,20 +13,20 @@ from celery_retrykit.execution.executor import Executor
 from celery_retrykit.execution.job import Job
 from celery_retrykit.execution.outcomes import (
     CeleryFailed,
-    Deferred,
     GaveUp,
     LeftToCelery,
     Outcome,
     Retrying,
     Succeeded,
 )
+from celery_retrykit.execution.own_options import OwnOptionsExecutor
 
 active_run: ContextVar["Run | None"] = ContextVar("retrykit_run", default=None)
 
 
 class Run:
     def __init__(self, job: Job) -> None:
-        self.job, self.executor = job, Executor(job)
+        self.job, self.executor = job, (Executor if job.cover.has_policy else OwnOptionsExecutor)(job)
         self.outcome: Outcome | None = None
         self._carrying_out = ExitStack()
 
@@ -46,10 +46,10 @@ class Run:
             with self._carrying_out:
                 if held := self.executor.admit():
                     self._start_carrying_out(held)
-                elif (failure := call_task(self)) and not isinstance(self.outcome, Retrying):
+                elif (failure := call_task(self)) and not (self.outcome and self.outcome.next):
                     raise failure
-                elif self.outcome is None:  # Celery skipped the task, as for an `Ignore` in `before_start`
-                    self._start_carrying_out(Deferred(row=leftovers.carried_row(self.job)))
+                elif self.outcome is None:
+                    self._start_carrying_out(self.executor.skipped())
         except CeleryFailed as failed:
             with self._carrying_out:
                 self._start_carrying_out(leftovers.after_celery_failed(self.job, self.outcome, failed))
@@ -57,6 +57,8 @@ class Run:
     def attempt(self, body: Callable[[], Any]) -> Outcome:
         if self.job.header.was_rejected and (delivery := self.job.task.request.delivery_info):
             delivery["redelivered"] = True
+        if self.job.header.eta:
+            self.job.task.request.eta = self.job.header.eta
         return self._start_carrying_out(self.executor.execute(body))
 
     def _start_carrying_out(self, outcome: Outcome) -> Outcome:
@@ -69,6 +71,8 @@ class Run:
         match outcome:
             case Succeeded():
                 return outcome.result
+            case Retrying(signal=Exception() as own):
+                raise own
             case Retrying():
                 signal = Retry(exc=outcome.error, when=round(outcome.wait, 3))
                 signal.__context__ = outcome.error if self.job.mode.reads_tracebacks else None

@@ -94,7 +94,7 @@ def _next_message(runtime: Runtime, row: Row) -> Envelope:
 
 def _forget_results(runtime: Runtime, envelope: Envelope, task_ids: list[str]) -> None:
     """So that whoever waits for the result waits for the new run."""
-    backend = runtime.app.tasks.get(envelope.task_name, runtime.app).backend
+    backend = (runtime.task_named(envelope.task_name) or runtime.app).backend
     with suppress(NotImplementedError):
         for task_id in filter(None, task_ids):
             backend.forget(task_id)

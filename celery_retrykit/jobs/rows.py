@@ -66,7 +66,7 @@ def record(runtime: Runtime, envelope: Envelope, ending: Ending) -> None:
     )
     try:
         new = _new_row(envelope, header, ending, ending.error, route.queue)
-        if task := runtime.app.tasks.get(envelope.task_name):
+        if task := runtime.task_named(envelope.task_name):
             new = replace(
                 new, parameters=parameters_of(task), redact=list(own_secret_names(runtime, task.name))
             )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from uuid import uuid4
 
 from celery_retrykit.capture import digest
 from celery_retrykit.jobs import revocations
@@ -47,7 +48,8 @@ class Outgoing:
 
 
 def parking_key(header: Header) -> str:
-    return f"{header.task}.{header.job}.{header.generation}"
+    """Copies of a job merge under it. One that may be dropped as a duplicate must not replace the real one."""
+    return f"{header.task}.{uuid4().hex if header.is_doubtful else header.job}.{header.generation}"
 
 
 def must_park(runtime: Runtime, outgoing: Outgoing) -> bool:

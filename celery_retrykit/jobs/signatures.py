@@ -1,4 +1,4 @@
-"""What a task takes, and which of that is secret."""
+"""What a task's definition says: what it takes, which of that is secret, and whether it has a policy."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -37,9 +37,24 @@ def parameters_of(task: Task) -> list[str]:
     return positional_names(signature_of(task))
 
 
+def is_retry_task(task: Task | type[Task] | None) -> bool:
+    """With RetryTask as an app's `task_cls`, Celery's own tasks derive from it too, and must stay as they are."""
+    return getattr(task, "retries_by_policy", False) and not is_celerys_own(getattr(task, "name", None) or "")
+
+
+def is_celerys_own(task_name: str) -> bool:
+    return task_name.startswith("celery.")
+
+
+def own_policy(task: Task | type[Task] | None) -> Any:
+    """On any other class, an attribute of that name may mean anything."""
+    return getattr(task, "policy", None) if is_retry_task(task) else None
+
+
 def own_secret_names(runtime: Runtime, task_name: str) -> tuple[str, ...]:
     """The names that settings and the task's policy add to those that look secret."""
-    own = getattr(runtime.app.tasks.get(task_name), "policy", None)
+    task_name = runtime.settings.ALIASES.get(task_name, task_name)
+    own = own_policy(runtime.app.tasks.get(task_name))
     try:
         return runtime.settings.REDACT + runtime.settings.registry.for_task(task_name, own).redact
     except PolicyError:

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import UTC, tzinfo
 from typing import Any
 
 from celery.utils.saferepr import saferepr
+from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu import serialization
 
 from celery_retrykit.messages.header import HEADER, Header
@@ -21,6 +23,8 @@ PROPERTIES = (
     "type",
     "app_id",
 )
+#: Goes before the task's name in a message that must not run the body, for a worker that would not know that.
+WORK_PREFIX = "retrykit:"
 # What a broker adds on the way, and would be wrong on a new message.
 _TRANSIT_HEADERS = (
     "redelivered",
@@ -69,6 +73,8 @@ class Envelope:
         decompressed: bool = True,
     ) -> "Envelope":
         kept = {key: value for key, value in headers.items() if not key.startswith(_TRANSIT_HEADERS)}
+        if isinstance(name := kept.get("task"), str):
+            kept["task"] = name.removeprefix(WORK_PREFIX)
         return cls(
             body.encode(content_encoding or "utf-8") if isinstance(body, str) else bytes(body or b""),
             content_type or "application/data",
@@ -96,6 +102,16 @@ class Envelope:
 
     def header(self) -> Header:
         return Header.read(self.headers.get(HEADER), self.task_id)
+
+    @property
+    def name_on_the_wire(self) -> str:
+        header = self.header() if '"is_plain"' in str(self.headers.get(HEADER)) else None
+        return WORK_PREFIX * bool(header and header.is_plain and header.work) + self.task_name
+
+    def time_in(self, header: str, zone: tzinfo = UTC) -> float | None:
+        """The header "eta" or "expires", in seconds since the epoch."""
+        moment = self.headers.get(header)
+        return float(maybe_make_aware(maybe_iso8601(moment), zone).timestamp()) if moment else None
 
     def with_headers(self, header: Header | None = None, /, **headers: Any) -> "Envelope":
         if header:

@@ -46,6 +46,14 @@ class Header(HeaderPart):
     was_rejected: bool = False
     #: Set when a wait could not be parked, and passes in short hops on the broker instead.
     not_before: float | None = None
+    #: The ETA that the task is to see, since a message has none once it has been parked.
+    eta: str | None = None
+    #: The task is not a RetryTask, so a worker that does not protect it would take any message for a run.
+    is_plain: bool = False
+    #: Another copy of this message may have begun to run.
+    is_doubtful: bool = False
+    #: It was handed back to the broker to wait there, and is not to be parked again.
+    is_drained: bool = False
     work: Annotated[Work | None, Field(alias="verdict")] = None
 
     @classmethod
@@ -80,7 +88,9 @@ class Header(HeaderPart):
     def afresh(self, **fields: Any) -> "Header":
         """For a requeue: the same job and state, with no attempts behind it."""
         kept = {"v": self.v, "job": self.job, "task": self.task, "state": self.state}
-        return Header.model_validate((self.model_extra or {}) | kept).but(sent_as=self.sent_as, **fields)
+        return Header.model_validate((self.model_extra or {}) | kept).but(
+            sent_as=self.sent_as, is_plain=self.is_plain, **fields
+        )
 
 
 class _PartlyRead(Header):

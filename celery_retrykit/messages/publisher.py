@@ -41,13 +41,15 @@ class Publisher:
     def publish(self, envelope: Envelope, wait: float = 0.0) -> None:
         """Send the envelope, to run in `wait` seconds. Raises unless it is known to be in a queue."""
         headers = {**envelope.headers, "eta": eta_in(wait)}
+        if (name := envelope.name_on_the_wire) != envelope.task_name:
+            headers["task"] = name
         try:
             self._health.call(self._on_a_channel, partial(self._put, envelope, headers))
         except Exception as error:
             if is_outage(error) and not isinstance(error, BrokerUnavailable):
                 raise BrokerUnavailable(str(error) or type(error).__name__) from error
             raise
-        if self.app.conf.task_send_sent_event:
+        if self.app.conf.task_send_sent_event and name == envelope.task_name:
             with suppress(Exception):  # an event is not worth sending the job twice for
                 self._on_a_channel(partial(self._send_event, envelope, headers))
 

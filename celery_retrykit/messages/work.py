@@ -65,10 +65,21 @@ class _Work(HeaderPart):
     crashes: int = 0
 
 
+class Doubt(HeaderPart):
+    """The attempt may still be running, or may have ended. Its start mark will tell (worker/start_marks.py)."""
+
+    mark: str
+    #: The worker that began it.
+    owner: int
+    #: How often in a row that worker was not found alive.
+    misses: int = 0
+
+
 class CrashToJudge(_Work):
     """An attempt killed its process, and the policy has not heard of it yet."""
 
     crash: ErrorText
+    doubt: Doubt | None = None
 
 
 class ResultToReport(_Work):

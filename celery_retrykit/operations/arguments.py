@@ -20,7 +20,7 @@ class Arguments:
     def __init__(self, runtime: Runtime, row: Row, envelope: Envelope) -> None:
         self.runtime, self.row, self.envelope = runtime, row, envelope
         self.args, self.kwargs, self.workflow = envelope.payload()
-        self.task = runtime.app.tasks.get(envelope.task_name)
+        self.task = runtime.task_named(envelope.task_name)
         self.parameters = row.parameters or (parameters_of(self.task) if self.task else [])
         self.named = by_name(self.parameters, self.args, self.kwargs)
 

@@ -11,7 +11,9 @@ from uuid import uuid4
 
 from celery_retrykit.log import logger
 from celery_retrykit.operations import pacing
-from celery_retrykit.operations.requeue import RequeueError, Requeuer
+from celery_retrykit.operations.errors import RequeueError
+from celery_retrykit.operations.queues import check_queue
+from celery_retrykit.operations.requeue import Requeuer
 from celery_retrykit.policy.errors import brief
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.batches import BATCH_FORMAT, MOVING, Batch, BatchStatus
@@ -98,7 +100,12 @@ def check_rate(rate: Any) -> float:
 
 
 def start(
-    runtime: Runtime, members: Iterable[tuple[str, int]], rate: float | None, by: str, title: str
+    runtime: Runtime,
+    members: Iterable[tuple[str, int]],
+    rate: float | None,
+    by: str,
+    title: str,
+    queue: str | None = None,
 ) -> tuple[RequeueBatch | None, int]:
     """Store a batch of these job ids and generations, for a dispatcher to run. None if there are no members."""
     now, rate = time.time(), None if rate is None else check_rate(rate)
@@ -109,6 +116,8 @@ def start(
         by=one_line(by, 255),
         created=now,
         rate=rate,
+        queue=(queue := check_queue(runtime, queue)),
+        format_version=BATCH_FORMAT if queue else 1,
     )
     total = runtime.batches.create(pacing.restarted(batch, now), members)
     return RequeueBatch(runtime, batch.id) if total else None, total
@@ -138,7 +147,7 @@ def _step(runtime: Runtime, before: Batch) -> float:
     if not store.save(replace(batch, next_at=lease)):
         return started + _LOOK_AGAIN
 
-    requeuer = Requeuer(runtime, batch.by, batch=batch.id if batch.rate else None)
+    requeuer = Requeuer(runtime, batch.by, batch.id if batch.rate else None, batch.queue)
     cursor, sent = batch.cursor, 0
     try:
         for member in members:

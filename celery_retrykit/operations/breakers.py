@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from celery import Celery
 
-from celery_retrykit.execution.job import policy_of
+from celery_retrykit.execution.cover import cover_of
 from celery_retrykit.guards.breaker import announce_change
 from celery_retrykit.guards.breaker_status import BreakerList, BreakerStatus
 from celery_retrykit.guards.gate import key_text
@@ -97,7 +97,7 @@ def policies_by_breaker(runtime: Runtime) -> dict[str, list[RetryPolicy]]:
     """The policies that this process knows, under the name of their breaker."""
     registry, found = runtime.settings.registry, {}  # type: ignore[var-annotated]
     named = [(None, registry.named(name)) for name in registry.policies]
-    by_task = [(task.name, policy_of(task, runtime.settings)) for task in protected_tasks(runtime.app)]
+    by_task = [(task.name, cover_of(task).policy) for task in protected_tasks(runtime.app)]
     for default_name, policy in named + by_task:
         if policy.breaker and (name := policy.breaker.name or default_name):
             found.setdefault(name, []).append(policy)

@@ -12,7 +12,7 @@ def obstacle(runtime: Runtime, row: Row, message: bytes) -> str | None:
     """The caller has imported the tasks that a worker would."""
     try:
         envelope = runtime.codec.load(message)
-        if envelope.task_name not in runtime.app.tasks:
+        if runtime.task_named(envelope.task_name) is None:
             return NO_SUCH_TASK
         arguments = Arguments(runtime, row, envelope)
     except UnopenedMessage:

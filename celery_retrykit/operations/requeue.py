@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kombu.exceptions import EncodeError
@@ -12,7 +12,10 @@ from celery_retrykit.jobs.outbox import publish, send_owed
 from celery_retrykit.log import error_line, warn_rarely
 from celery_retrykit.messages.brokers.base import Unroutable
 from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
+from celery_retrykit.messages.routes import route_to
 from celery_retrykit.operations.arguments import Arguments
+from celery_retrykit.operations.errors import RequeueError
+from celery_retrykit.operations.queues import check_queue
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.failures import ROW_FORMAT, Row, Status
 from celery_retrykit.task.eager import replay
@@ -20,10 +23,6 @@ from celery_retrykit.text import one_line
 
 #: The statuses that a person can still act on, by naming the row. Bulk actions take only failed rows.
 ONE_BY_ONE = (Status.FAILED, Status.RECOVERED, Status.REQUEUED)
-
-
-class RequeueError(ValueError):
-    """A job cannot be requeued as asked. Its row is unchanged."""
 
 
 @dataclass
@@ -34,12 +33,17 @@ class Requeuer:
     by: str = ""
     #: The paced requeue that the jobs report to.
     batch: str | None = None
+    #: Where requeued jobs go, in place of their own queues.
+    queue: str | None = None
     #: Rows whose message the broker has taken.
     sent: int = 0
     #: Why sending stopped. The dispatcher sends the rest.
     trouble: str | None = None
     #: For each row that is failed again because it has no queue to go to, why.
     unroutable: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.queue = check_queue(self.runtime, self.queue)
 
     def requeue(
         self,
@@ -51,18 +55,20 @@ class Requeuer:
     ) -> bool:
         """Requeue the row if it is still at `generation`, with one of the `allowed` statuses."""
         store = self.runtime.need_failures()
-        events = [rows.event("requeued", by=one_line(self.by, 255), batch=self.batch)]
+        events = [rows.event("requeued", by=one_line(self.by, 255), batch=self.batch, queue=self.queue)]
         message = None
         if (args is not None or kwargs is not None) and (stored := store.get(job_id)):
             message, changed = self._edit(stored, args, kwargs)
             events.insert(0, rows.event("edited", by=one_line(self.by, 255), changed=changed))
+        if self.queue and (message or store.get(job_id)):
+            message = self._moved(message or store.message(job_id), self.queue)
 
         def step(row: Row) -> Row | None:
             if row.generation != generation or row.status not in allowed:
                 return None
             _check_format(row)
             changes = {"status": Status.REQUEUED, "generation": generation + 1, "send_at": time.time()}
-            return rows.with_events(row, *events, **changes)
+            return rows.with_events(row, *events, **changes, queue=self.queue or row.queue)
 
         return self._then_send(rows.change(store, job_id, step, message))
 
@@ -97,6 +103,12 @@ class Requeuer:
                 self.trouble = error_line(error)
                 warn_rarely("Cannot send a requeued job now; a dispatcher will", error)
 
+    def _moved(self, message: bytes, queue: str) -> bytes:
+        try:
+            return self.runtime.codec.dump(replace(self.runtime.codec.load(message), route=route_to(queue)))
+        except UnreadableMessage as error:
+            raise RequeueError(f"The queue cannot be changed. {error}") from error
+
     def _edit(
         self, row: Row, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None
     ) -> tuple[bytes, list[str]]:
@@ -124,7 +136,7 @@ def _check_format(row: Row) -> None:
 
 
 def _run_here(runtime: Runtime, envelope: Envelope) -> None:
-    if task := runtime.app.tasks.get(envelope.task_name):
+    if task := runtime.task_named(envelope.task_name):
         envelope.payload()  # refuses a pickle, which only a worker may open
         replay(runtime, task, envelope)
     else:

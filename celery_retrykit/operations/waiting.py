@@ -21,7 +21,8 @@ class WaitingJob:
     task_id: str
     task_name: str
     due_at: datetime
-    #: "retry", "snooze", "outage", or the guard that holds it; then `due_at` is when it would give up.
+    #: "scheduled", "retry", "snooze", "outage", "running", or the guard that holds it;
+    #: then `due_at` is when it would give up.
     why: str
     key: str = field(repr=False)
     _kit: Runtime = field(repr=False, compare=False)

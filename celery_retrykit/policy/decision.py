@@ -101,7 +101,8 @@ class _Case:
         if self.failure.final:
             return Stop(self.failure.final)
         if self.failure.crashed:
-            if context.crashes + 1 >= policy.max_crashes or context.is_last_attempt:
+            is_last = context.crashes + 1 >= policy.max_crashes or context.is_last_attempt
+            if is_last or policy.on_crash == "give_up":
                 return Stop(Reason.CRASHED)
             index = Classifier(policy, error, self.on_fault).rule()
             by_rule = self._by_policy() if index is None else self._by_rule(index, None)

@@ -77,7 +77,9 @@ def _rest(policy: RetryPolicy) -> Iterator[str]:
         yield f"Retry-After counts up to {in_words(policy.max_retry_after)}"
     if policy.retry_queue:
         yield f"retries go to the queue {policy.retry_queue}"
-    if policy.max_crashes != _DEFAULT.max_crashes:
+    if policy.on_crash == "give_up":
+        yield "never runs again after a crash"
+    elif policy.max_crashes != _DEFAULT.max_crashes:
         yield f"gives up at crash {policy.max_crashes}"
     if policy.max_hold != _DEFAULT.max_hold:
         yield f"is held or snoozed for at most {in_words(policy.max_hold)}"

@@ -34,7 +34,15 @@ from celery_retrykit.policy.references import (
 from celery_retrykit.policy.rules import Rule
 
 #: The fields that mean nothing without a worker.
-WORKER_ONLY = ("on_give_up", "retry_queue", "max_crashes", "hold_chord", "concurrency", "idempotency")
+WORKER_ONLY = (
+    "on_give_up",
+    "retry_queue",
+    "on_crash",
+    "max_crashes",
+    "hold_chord",
+    "concurrency",
+    "idempotency",
+)
 
 _RuleLike = Rule | Mapping[str, Any]
 _GuardLike = Mapping[str, Any] | bool | None
@@ -68,6 +76,7 @@ class RetryPolicy(Model):
     rules: Annotated[tuple[Rule, ...], Listed] = ()
     on_give_up: Annotated[str, one_of("store", "discard")] = "store"
     retry_queue: Name | None = None
+    on_crash: Annotated[str, one_of("retry", "give_up")] = "retry"
     max_crashes: Count = 3
     max_hold: Duration = 3 * 86400.0
     hold_chord: bool = False
@@ -98,6 +107,7 @@ class RetryPolicy(Model):
             rules: _RuleLike | Iterable[_RuleLike] = (),
             on_give_up: str = "store",
             retry_queue: str | None = None,
+            on_crash: str = "retry",
             max_crashes: int = 3,
             max_hold: DurationLike = "3d",
             hold_chord: bool = False,

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple, Protocol
 
-BATCH_FORMAT = 1
+#: Format 2 has a `queue`. A batch without one is stored as format 1, which the first release can run too.
+BATCH_FORMAT = 2
 
 
 class BatchStatus(StrEnum):
@@ -45,6 +46,8 @@ class Batch:
     #: Jobs a second. None sends them as fast as it can, and watches nothing.
     rate: float | None
     total: int = 0
+    #: Where its jobs go, in place of their own queues.
+    queue: str | None = None
 
     #: The rate now: lower than `rate` after a 429.
     pace: float = 0.0
@@ -62,7 +65,7 @@ class Batch:
     heard_before: int = 0
     #: When it began to wait for its jobs.
     stalled_since: float | None = None
-    format_version: int = BATCH_FORMAT
+    format_version: int = 1
 
     # Workers write these two with `count_first_attempt`; `save` leaves them alone.
     heard: FirstAttempts = field(default_factory=FirstAttempts)

@@ -40,7 +40,7 @@ class ParkingStore(Protocol):
         """Lease up to `limit` due jobs. The lanes take turns, and in each the longest due comes first."""
 
     def claim(self, key: str, seconds: float) -> Parked | None:
-        """Lease one job, due or not, unless someone holds its lease."""
+        """Lease one job, due or not, unless someone holds its lease. Its `due` is as it was before."""
 
     def release(self, jobs: Sequence[Parked], wait: float) -> None:
         """Give leased jobs back, due in `wait` seconds."""
@@ -56,11 +56,18 @@ class ParkingStore(Protocol):
 
 
 class Counters(Protocol):
-    """Counters that expire: of revocations, of starts, and of dispatchers' heartbeats."""
+    """Counters that expire: of revocations, of starts, and of heartbeats."""
 
     def bump(self, key: str, ttl: float) -> int:
         """Add one, keep the counter for `ttl` seconds from now, and return the count."""
 
+    def claim(self, key: str, count: int, ttl: float, force: bool) -> int | None:
+        """Set a counter that is absent, or any with `force`. Otherwise return its count."""
+
+    def put(self, keys: Sequence[str], count: int, ttl: float) -> None: ...
+
+    def read(self, key: str) -> int | None: ...
+
     def present(self, keys: Sequence[str]) -> set[str]: ...
 
-    def clear(self, key: str) -> None: ...
+    def clear(self, *keys: str) -> None: ...

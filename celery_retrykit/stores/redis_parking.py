@@ -1,7 +1,6 @@
-"""Parked jobs and counters in Redis. Each change is one script, on Redis's own clock."""
+"""Parked jobs in Redis. Each change is one script, on Redis's own clock."""
 
 import json
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -220,20 +219,3 @@ class RedisParking:
 
     def _run(self, script: str, *args: object) -> Any:
         return self._scripts[script](self.redis_keys, args)
-
-
-class RedisCounters:
-    def __init__(self, client: Client, prefix: str) -> None:
-        self.client = client
-        self.prefix = f"{prefix}:mark:"
-
-    def bump(self, key: str, ttl: float) -> int:
-        key = self.prefix + key
-        return int(self.client.pipeline().incr(key).pexpire(key, math.ceil(ttl * 1000)).execute()[0])
-
-    def present(self, keys: Sequence[str]) -> set[str]:
-        counts = self.client.mget([self.prefix + key for key in keys]) if keys else []
-        return {key for key, count in zip(keys, counts, strict=True) if count}
-
-    def clear(self, key: str) -> None:
-        self.client.delete(self.prefix + key)

@@ -1,33 +1,22 @@
 """The base class of tasks that retry by a policy."""
 
 import functools
-import math
 from typing import Any
 
 from celery import Celery, Task, signals
 from celery.exceptions import Retry
 from celery.result import EagerResult
 
-from celery_retrykit.execution.job import policy_of
 from celery_retrykit.execution.run import active_run
+from celery_retrykit.jobs.signatures import is_retry_task
 from celery_retrykit.messages.header import HEADER, first_header
 from celery_retrykit.policy.registry import PolicyLike
-from celery_retrykit.settings import get_settings
 from celery_retrykit.task import eager, manual_retry
 from celery_retrykit.task.options import HANDLERS, refuse_conflicts
-from celery_retrykit.task.protection import install, intercept_calls, is_protected
+from celery_retrykit.task.protection import MaxRetries, install, intercept_calls
 
-#: The protected tasks of every app. The publish signal tells only a task's name.
+#: The RetryTasks of every app. The publish signal tells only a task's name.
 _names: set[str] = set()
-
-
-class _MaxRetries:
-    """`self.max_retries`, by the policy. With no limit it is infinity, so that comparing it with a count works."""
-
-    def __get__(self, task: Task | None, owner: type | None = None) -> Any:
-        if task is None or not is_protected(task):
-            return Task.max_retries
-        return (policy_of(task, get_settings(task.app)).max_attempts or math.inf) - 1
 
 
 class RetryTask(Task):  # type: ignore[misc]
@@ -39,7 +28,7 @@ class RetryTask(Task):  # type: ignore[misc]
 
     policy: PolicyLike | None
     retries_by_policy = True
-    max_retries = _MaxRetries()
+    max_retries = MaxRetries(Task.max_retries)
 
     # A failure is acknowledged because, by then, its row or its next message is written.
     acks_late = acks_on_failure_or_timeout = True
@@ -47,7 +36,7 @@ class RetryTask(Task):  # type: ignore[misc]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if not is_protected(cls):
+        if not is_retry_task(cls):
             return
         refuse_conflicts(cls)
         intercept_calls(cls)
@@ -59,7 +48,7 @@ class RetryTask(Task):  # type: ignore[misc]
     @classmethod
     def on_bound(cls, app: Celery) -> None:
         super().on_bound(app)
-        if is_protected(cls):
+        if is_retry_task(cls):
             _names.add(cls.name or app.gen_task_name(cls.__name__, cls.__module__))
         install(app)
 
@@ -75,22 +64,13 @@ class RetryTask(Task):  # type: ignore[misc]
         **options: Any,
     ) -> Retry:
         """As in Celery, but counted by the policy, whose backoff is the default wait."""
-        run = active_run.get()
-        if run is None or run.job.task.name != self.name:
-            return super().retry(args, kwargs, exc, throw, eta, countdown, max_retries, **options)
-        signal = manual_retry.ask(run, args, kwargs, exc, eta, countdown, max_retries, options)
-        if throw:
-            raise signal
-        return signal
+        return manual_retry.retry(
+            self, super().retry, args, kwargs, exc, throw, eta, countdown, max_retries, **options
+        )
 
     def apply(self, args: Any = None, kwargs: Any = None, *positional: Any, **options: Any) -> EagerResult:
         """Run every attempt here and now, with no waits."""
-        if not is_protected(self):
-            return super().apply(args, kwargs, *positional, **options)
-        names = ("link", "link_error", "task_id", "retries", "throw")
-        return eager.apply(
-            self, super().apply, args, kwargs, dict(zip(names, positional, strict=False)) | options
-        )
+        return eager.apply(self, super().apply, args, kwargs, *positional, **options)
 
     def delay_on_commit(self, /, *args: Any, **kwargs: Any) -> None:
         """Send the task when Django's current transaction commits."""
@@ -105,7 +85,12 @@ class RetryTask(Task):  # type: ignore[misc]
 def _identify_job(
     sender: str, headers: dict[str, Any], properties: dict[str, Any], resent: bool = False, **_: Any
 ) -> None:
-    if sender in _names and not resent and "id" in headers:
+    if resent or "id" not in headers:
+        return
+    if sender not in _names:
+        if HEADER in headers and active_run.get():  # copied from the running job, which this is not
+            del headers[HEADER]
+    else:
         # With an id from the start, duplicates of the first message share one row.
         headers[HEADER] = first_header(str(headers["id"]))
         # RabbitMQ would drop the expired message unseen. The `expires` header still applies.

@@ -11,16 +11,17 @@ from celery.app.task import Context
 from celery.result import EagerResult
 from kombu.exceptions import EncodeError
 
+from celery_retrykit.execution.cover import cover_of, is_protected
 from celery_retrykit.execution.job import Arguments, Job, Mode
 from celery_retrykit.execution.local import LocalEnd, run_locally
 from celery_retrykit.execution.outcomes import CeleryFailed, GaveUp
-from celery_retrykit.execution.run import Run
+from celery_retrykit.execution.run import Run, active_run
 from celery_retrykit.guards.kinds import KINDS
 from celery_retrykit.messages.compose import compose
 from celery_retrykit.messages.envelope import Envelope
 from celery_retrykit.messages.header import HEADER
 from celery_retrykit.runtime import Runtime, get_runtime
-from celery_retrykit.task.protection import is_protected
+from celery_retrykit.task.protection import adopt
 
 #: A job whose policy sets no limit gives up after this many attempts.
 MOST_ATTEMPTS = 1000
@@ -29,7 +30,22 @@ MOST_ATTEMPTS = 1000
 ApplyOnce = Callable[..., EagerResult]
 
 
-def apply(task: Task, apply_once: ApplyOnce, args: Any, kwargs: Any, options: dict[str, Any]) -> EagerResult:
+def apply(
+    task: Task,
+    apply_once: ApplyOnce,
+    /,
+    args: Any = None,
+    kwargs: Any = None,
+    *positional: Any,
+    **options: Any,
+) -> EagerResult:
+    """A plain task that has no policy is left to Celery, so that PROTECT changes nothing in a project's tests."""
+    run = active_run.get()
+    if cover_of(task).is_as_stock or (run and run.job.task.name == task.name and not run.executor.has_begun):
+        return apply_once(args, kwargs, *positional, **options)
+    options = (
+        dict(zip(("link", "link_error", "task_id", "retries", "throw"), positional, strict=False)) | options
+    )
     throw, given = options.pop("throw", None), (list(args or ()), dict(kwargs or {}))
     job = new_job(get_runtime(task.app), task, given, options)
     end, result = run_eagerly(job, apply_once, options, given, _most_attempts(job))
@@ -68,6 +84,7 @@ def run_eagerly(
 ) -> tuple[LocalEnd, EagerResult]:
     """The first attempt gets the caller's own objects, as in Celery. Later ones get fresh copies."""
     result: EagerResult = None
+    adopt(job.task)
 
     def call_task(run: Run) -> CeleryFailed | None:
         nonlocal result

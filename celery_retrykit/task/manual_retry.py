@@ -1,6 +1,7 @@
 """`self.retry()`: Celery's call, turned into a request that the run carries out once the body is left."""
 
 import sys
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
@@ -11,13 +12,35 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 from celery_retrykit.execution.executor import AskedRetry
 from celery_retrykit.execution.job import Job
 from celery_retrykit.execution.outcomes import Retrying
-from celery_retrykit.execution.run import Run
+from celery_retrykit.execution.run import Run, active_run
 from celery_retrykit.policy.decision import Failure, Reason
 from celery_retrykit.policy.outcomes import RetryLater
 from celery_retrykit.task.retry_options import changed_message
 
 
-def ask(
+def retry(
+    task: Task,
+    celerys_own: Callable[..., Retry],
+    /,
+    args: Any = None,
+    kwargs: Any = None,
+    exc: Any = None,
+    throw: bool = True,
+    eta: Any = None,
+    countdown: float | None = None,
+    max_retries: int | None = None,
+    **options: Any,
+) -> Retry:
+    run = active_run.get()
+    if run is None or run.job.task.name != task.name or not run.job.cover.has_policy:
+        return celerys_own(args, kwargs, exc, throw, eta, countdown, max_retries, **options)
+    signal = _ask(run, args, kwargs, exc, eta, countdown, max_retries, options)
+    if throw:
+        raise signal
+    return signal
+
+
+def _ask(
     run: Run,
     args: Any,
     kwargs: Any,
@@ -59,6 +82,10 @@ def ask(
 def _delay(job: Job, eta: datetime | str | None, countdown: float | None) -> float | None:
     if countdown is None and eta:
         countdown = maybe_make_aware(maybe_iso8601(eta), job.runtime.app.timezone).timestamp() - job.now()
-    if countdown is None and job.task.default_retry_delay != Task.default_retry_delay:
+    if (
+        countdown is None
+        and not job.cover.is_plain
+        and job.task.default_retry_delay != Task.default_retry_delay
+    ):
         countdown = job.task.default_retry_delay
     return max(countdown, 0) if isinstance(countdown, int | float) else countdown

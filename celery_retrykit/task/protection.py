@@ -1,6 +1,8 @@
-"""Which tasks retrykit looks after, and how a call of one reaches the run that waits for it."""
+"""How a call of a protected task reaches the run that waits for it."""
 
 import functools
+import inspect
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +12,8 @@ from celery import Celery, Task, signals
 from celery.exceptions import Retry
 from celery.utils.imports import symbol_by_name
 
+from celery_retrykit.execution.celery_options import options_of
+from celery_retrykit.execution.cover import cover_of, is_protected
 from celery_retrykit.execution.run import active_run
 from celery_retrykit.policy.context import active_context
 from celery_retrykit.policy.retry_policy import RetryContext, RetryPolicy
@@ -18,9 +22,16 @@ _ONCE = RetryPolicy(max_attempts=1)
 _intercepted: WeakSet[type[Task]] = WeakSet()
 
 
-def is_protected(task: Task | type[Task]) -> bool:
-    """With RetryTask as an app's `task_cls`, Celery's own tasks derive from it too, and must stay as they are."""
-    return getattr(task, "retries_by_policy", False) and not (task.name or "").startswith("celery.")
+class MaxRetries:
+    """`self.max_retries`, by the policy. With no limit it is infinity, so that comparing it with a count works."""
+
+    def __init__(self, own: object) -> None:
+        self.own = own
+
+    def __get__(self, task: Task | None, owner: type | None = None) -> Any:
+        if task is None or not (cover := cover_of(task)).has_policy:
+            return self.own
+        return (cover.policy.max_attempts or math.inf) - 1
 
 
 def protected_tasks(app: Celery) -> list[Task]:
@@ -37,6 +48,31 @@ def install(app: Celery) -> None:
 def _prepare_child(**_: Any) -> None:
     """A child that is spawned, and not forked, inherits nothing from the bootsteps."""
     symbol_by_name("celery_retrykit.worker.protected_tasks:attach_in_child")()
+
+
+def adopt(task: Task) -> bool:
+    """Make a protected task ready to run. True if a tracer that was built before would now bypass retrykit."""
+    cls, cover = task.__class__, cover_of(task)
+    if cover.has_policy and (cover.is_plain or options_of(cls)):
+        _set_options_aside(task)
+    is_new = cls not in _intercepted
+    intercept_calls(cls)
+    return is_new
+
+
+def _set_options_aside(task: Task) -> None:
+    """For as long as settings give the task a policy. Celery puts `autoretry_for` around `run`, as a wrapper."""
+    if not isinstance(inspect.getattr_static(task.__class__, "max_retries"), MaxRetries):
+        task.__class__.max_retries = MaxRetries(task.max_retries)
+    if (bare := getattr(task, "_orig_run", None)) is None or hasattr(wrapped := task.run, "follows_policy"):
+        return
+
+    @functools.wraps(wrapped)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return (bare if cover_of(task).has_policy else wrapped)(*args, **kwargs)
+
+    run.follows_policy = True  # type: ignore[attr-defined]
+    task.run = run
 
 
 def intercept_calls(cls: type[Task]) -> None:
@@ -56,7 +92,7 @@ def intercept_calls(cls: type[Task]) -> None:
         call = own.__get__(self) if own else super(cls, self).__call__
         run, body = active_run.get(), functools.partial(call, *args, **kwargs)
         if run is None or run.executor.has_begun or run.job.task.name != self.name:
-            return _call_directly(self, body)
+            return call_directly(self, body)
         try:
             return run.tell_celery(run.attempt(body))
         except Retry as signal:
@@ -68,7 +104,7 @@ def intercept_calls(cls: type[Task]) -> None:
     attempt.is_an_attempt = cls.__call__ = attempt  # type: ignore[attr-defined]
 
 
-def _call_directly(task: Task, body: Callable[[], Any]) -> Any:
+def call_directly(task: Task, body: Callable[[], Any]) -> Any:
     """One attempt with no policy, in which `current_context()` still works."""
     if active_context.get() is not None:
         return body()

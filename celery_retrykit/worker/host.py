@@ -16,5 +16,7 @@ class Worker:
         self.tickers: list[Ticker] = [self.writes.ticker]
         #: Called with the consumer's channel, each time that it connects to the broker.
         self.on_connect: list[Callable[[Any], None]] = []
+        #: Called with a protected task and its message, if that has an ETA. True says that it is dealt with.
+        self.on_eta: list[Callable[[Any, Any], bool]] = []
         #: Called once the tickers have stopped.
         self.on_shutdown: list[Callable[[], None]] = []

@@ -7,8 +7,8 @@ from typing import Any
 from celery.app.task import Context
 from celery.backends.base import Backend
 
+from celery_retrykit.execution.cover import cover_of
 from celery_retrykit.execution.run import active_run
-from celery_retrykit.task.protection import is_protected
 from celery_retrykit.worker.host import Worker
 from celery_retrykit.worker.probing import uses
 
@@ -26,7 +26,8 @@ def install(worker: Worker) -> None:
     def fail_outwards(backend: Backend, callback: Any, exc: BaseException | None = None) -> Any:
         error, answer = exc or sys.exception(), fail_chord(backend, callback, exc)
         body, options = backend.app.tasks.get(callback.get("task")), callback.options
-        is_ours = active_run.get() is not None or (body is not None and is_protected(body))
+        member = run.job.task if (run := active_run.get()) else None
+        is_ours = any(task is not None and not cover_of(task).is_as_stock for task in (member, body))
         if is_ours and (options.get("chord") or options.get("chain")):
             request = Context(options, id=callback.id, group=options.get("group_id"))
             backend.mark_as_failure(callback.id, error, request=request, call_errbacks=False)

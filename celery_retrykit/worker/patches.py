@@ -48,8 +48,15 @@ PATCHES = (
     Patch(
         "protected-tasks",
         "protected_tasks",
-        "Wraps each RetryTask's tracer and Request, because Celery acknowledges a message whatever goes wrong",
+        "Wraps each protected task's tracer and Request, because Celery acknowledges a message whatever goes wrong",
         None,
+    ),
+    Patch(
+        "first-eta",
+        "first_eta",
+        "Parks a protected task's message if its ETA is far off, because Celery would keep it in memory",
+        "such a job waits in a worker's memory, and on RabbitMQ can outlast the consumer timeout",
+        lambda runtime: bool(runtime.parking),
     ),
     Patch(
         "redis-fetch",

@@ -21,6 +21,8 @@ class PendingWrite:
     then: Callable[[], object] = lambda: None
     message: Any = None
     due: float = 0.0
+    #: If the broker takes the message back, its job runs again, and the write is not needed.
+    comes_back: bool = True
 
 
 class PendingWrites:
@@ -48,7 +50,7 @@ class PendingWrites:
         for pending in self._writes.copy():
             if pending.due > time.monotonic():
                 continue
-            done = _was_taken_back(pending.message) or self._try(pending)
+            done = (pending.comes_back and _was_taken_back(pending.message)) or self._try(pending)
             if not done:
                 self._writes.append(pending)  # to the back, so that it cannot block the others
             self._writes.remove(pending)

@@ -3,18 +3,20 @@
 from typing import Any
 
 from celery import Celery, Task, current_app
-from celery.app import trace
+from celery.app import autoretry, trace
 from celery.backends.base import Backend
-from celery.utils.imports import symbol_by_name
 from celery.worker import request, state, strategy
 from celery.worker.consumer.consumer import Consumer
 from kombu import Queue
 
-from celery_retrykit.task.protection import intercept_calls, is_protected, protected_tasks
+from celery_retrykit.execution.cover import is_protected
+from celery_retrykit.settings import get_settings
+from celery_retrykit.task.protection import adopt, protected_tasks
 from celery_retrykit.worker.deliveries import note_queues
 from celery_retrykit.worker.host import Worker
+from celery_retrykit.worker.once import Marks
 from celery_retrykit.worker.probing import Moved, has, uses
-from celery_retrykit.worker.request import RetryRequest
+from celery_retrykit.worker.strategy import Strategy, add_other_names
 from celery_retrykit.worker.tracer import Tracer
 
 
@@ -33,28 +35,38 @@ def probe() -> None:
     has(request.Request, "_context", "on_timeout", "on_retry")
     uses(Queue, "consume", "basic_consume", "queue", "callback")
     uses(request.Request, "_announce_revoked", "mark_as_revoked", "acknowledge")
-    has(state, "should_stop", "should_terminate", "task_ready", "REVOKE_EXPIRES")
+    uses(request.Request, "on_accepted", "acks_late", "acknowledge")
+    uses(request, "create_request_cls", "acks_late")
+    uses(autoretry, "add_autoretry_behaviour", "_orig_run")
+    uses(Celery, "send_task", "send_task_message")
+    has(state, "task_reserved", "should_stop", "should_terminate", "task_ready", "REVOKE_EXPIRES")
     if trace.trace_ok_t._fields != ("retval", "info", "runtime", "retstr"):
         raise Moved("the tracer's answer has other fields")
 
 
 def install(worker: Worker) -> None:
     """Celery makes each task's strategy and tracer anew when it connects, and so finds tasks that came late."""
-    update_strategies = worker.consumer.update_strategies
+    app, consumer, marks = worker.runtime.app, worker.consumer, Marks(worker.runtime)
+    update_strategies = consumer.update_strategies
 
     def attach_and_update() -> None:
-        for task in protected_tasks(worker.runtime.app):
+        for task in (tasks := protected_tasks(app)):
             _attach_tracer(task)
-            task.Strategy = _Strategy(worker, task.Strategy)
+            task.Strategy = Strategy(worker, marks, task.Strategy)
         update_strategies()
+        add_other_names(consumer.strategies, worker.runtime.settings.ALIASES, [task.name for task in tasks])
 
-    worker.consumer.update_strategies = attach_and_update
+    _TracerSlot.hostname = consumer.hostname
+    _attach_tracers(app)  # before the pool forks
+    consumer.update_strategies = attach_and_update
     worker.on_connect.append(note_queues)
+    worker.on_eta.append(marks.has_seen_the_end)
+    worker.tickers.append(marks.ticker)
+    worker.on_shutdown.append(marks.close)
 
 
 def attach_in_child() -> None:
-    for task in protected_tasks(current_app):
-        _attach_tracer(task)
+    _attach_tracers(current_app)
 
 
 class _TracerSlot:
@@ -63,33 +75,27 @@ class _TracerSlot:
     Wrapping it afterwards would leave a moment in which a thread of the pool could call Celery's own.
     """
 
+    hostname: str | None = None
+
     def __get__(self, task: Task | None, owner: type | None = None) -> Any:
         return self if task is None else vars(task).get("__trace__")
 
     def __set__(self, task: Task, tracer: Any) -> None:
-        needs_ours = tracer and is_protected(task) and not isinstance(tracer, Tracer)
-        vars(task)["__trace__"] = Tracer(task, tracer) if needs_ours else tracer
+        if is_protected(task) and not isinstance(tracer, Tracer):
+            if adopt(task) and tracer:
+                tracer = trace.build_tracer(task.name, task, task.app.loader, self.hostname, app=task.app)
+            tracer = tracer and Tracer(task, tracer)
+        vars(task)["__trace__"] = tracer
+
+
+def _attach_tracers(app: Celery) -> None:
+    settings = get_settings(app)
+    if settings.PROTECT or settings.TASKS:  # for a task that is registered later, in a child for example
+        Task.__trace__ = _TracerSlot()
+    for task in protected_tasks(app):
+        _attach_tracer(task)
 
 
 def _attach_tracer(task: Task) -> None:
-    intercept_calls(type(task))
     type(task).__trace__ = _TracerSlot()
     task.__trace__ = task.__trace__
-
-
-class _Strategy:
-    """The task's own strategy, with RetryRequest mixed into whatever Request class the task names."""
-
-    def __init__(self, worker: Worker, own: Any) -> None:
-        self.worker = worker
-        self.own: Any = own.own if isinstance(own, _Strategy) else own
-
-    def __call__(self, task: Task, app: Celery, consumer: Any, **options: Any) -> Any:
-        named = symbol_by_name(task.Request)
-        bases = (named,) if issubclass(named, RetryRequest) else (RetryRequest, named)
-        members = {"writes": self.worker.writes, "is_custom": named not in (request.Request, RetryRequest)}
-        task.Request = type(named.__name__, bases, members)
-        try:
-            return symbol_by_name(self.own)(task, app, consumer, **options)
-        finally:
-            task.Request = named

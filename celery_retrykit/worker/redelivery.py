@@ -3,35 +3,18 @@
 A graceful restart redelivers too, so what counts is a redelivered run that began and never ended.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from celery_retrykit.capture import capture, digest
+from celery_retrykit.capture import capture
 from celery_retrykit.execution.executor import lost_worker
 from celery_retrykit.execution.job import Job
 from celery_retrykit.log import warn_rarely
-from celery_retrykit.messages.envelope import Envelope
 from celery_retrykit.messages.header import Header
 from celery_retrykit.runtime import Runtime
+from celery_retrykit.worker.arrival import Arrival
 
 _STARTS_TTL = 7 * 86400.0
 _DONE_TTL = 86400.0
-
-
-@dataclass(slots=True)
-class Arrival:
-    """What the main process tells the child about a message."""
-
-    envelope: Envelope
-    redelivered: bool
-    main_pid: int
-    #: The main process sends events, or has a Request class of the user's.
-    reads_tracebacks: bool
-    #: The `retrykit` header as it came, which is the same at each delivery.
-    raw_header: str
-
-    def counter(self, kind: str) -> str:
-        envelope = self.envelope
-        return f"{kind}:{digest(envelope.task_id, self.raw_header, str(envelope.body[:4096]), envelope.route.queue)}"
 
 
 class Abandon(Exception):

@@ -18,15 +18,16 @@ from celery_retrykit.capture import ErrorText, digest, message_of, rebuild, type
 from celery_retrykit.jobs import revocations, rows
 from celery_retrykit.jobs.sending import Outgoing, send
 from celery_retrykit.log import logger, warn_rarely
-from celery_retrykit.messages.header import HEADER
+from celery_retrykit.messages.header import HEADER, Header
 from celery_retrykit.messages.work import CrashToJudge, Ending, shortened
 from celery_retrykit.policy.decision import Reason
 from celery_retrykit.stores.failures import Status
 from celery_retrykit.worker import reporting, sigterm
+from celery_retrykit.worker.arrival import ARRIVAL, Arrival
 from celery_retrykit.worker.deliveries import as_the_task_sees_it, envelope_of
 from celery_retrykit.worker.pending_writes import PendingWrite, PendingWrites
-from celery_retrykit.worker.redelivery import Abandon, Arrival, forget_starts
-from celery_retrykit.worker.tracer import ARRIVAL, Crashed, Unsent
+from celery_retrykit.worker.redelivery import Abandon, forget_starts
+from celery_retrykit.worker.tracer import Crashed, Unsent
 
 #: Without it, a hook that always rejects its message gets it back 150 times a second.
 _REJECT_DELAY = 1.0
@@ -36,8 +37,11 @@ _MOST_WORK_CRASHES = 2
 
 class RetryRequest(Request):  # type: ignore[misc]
     writes: PendingWrites
+    consumer: Any
     is_custom: bool
-    _decided = _cancelled = _terminated = False
+    is_plain: bool
+    _ends_chains = True
+    _decided = _cancelled = _terminated = _is_settled = _is_starting = False
 
     def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(message, *args, **kwargs)
@@ -54,6 +58,26 @@ class RetryRequest(Request):  # type: ignore[misc]
         # In a copy of the properties: a new key in the request itself would become a header.
         self.request_dict["properties"] = {**self.request_dict["properties"], ARRIVAL: self.arrival}
 
+    def header(self) -> Header:
+        return self.arrival.envelope.header().but(is_plain=self.is_plain)
+
+    def on_accepted(self, *args: Any, **kwargs: Any) -> None:
+        self._is_starting = not self.task.acks_late
+        super().on_accepted(*args, **kwargs)
+
+    def acknowledge(self) -> None:
+        if self._is_starting:  # Celery's early acknowledgement, after which a crash would leave no trace
+            self._is_starting = False
+            return
+        self._is_settled = True
+        self._settled(requeued=False)
+        super().acknowledge()
+
+    def reject(self, requeue: bool = False) -> None:
+        self._is_settled = True
+        self._settled(requeue)
+        super().reject(requeue=requeue)
+
     def maybe_expire(self) -> bool:
         """Never here, where it would also revoke the id. The run gives an expired job a row."""
         return False
@@ -69,7 +93,7 @@ class RetryRequest(Request):  # type: ignore[misc]
 
     def _announce_revoked(self, reason: str, *args: Any) -> None:
         """Celery tells a chord of its revoked member, but not if that is a chain, and leaves the chain pending."""
-        if chain := self._context.chain:
+        if self._ends_chains and (chain := self._context.chain):
             rest = {
                 "request": Context(chain=chain),
                 "store_result": self.store_errors,
@@ -88,6 +112,7 @@ class RetryRequest(Request):  # type: ignore[misc]
         self._cancelled = True
         sigterm.own_signal_follows()
         super().cancel(*args, **kwargs)
+        self._cut_off()
         self._forget_start()
 
     def _announce_cancelled(self, *args: Any, **kwargs: Any) -> None:
@@ -108,11 +133,15 @@ class RetryRequest(Request):  # type: ignore[misc]
             super().on_timeout(soft, timeout)
         else:  # prefork calls on_failure first; gevent calls only this
             sigterm.own_signal_follows()
-            self._crashed(_text_of(TimeLimitExceeded(timeout)))
+            self._crashed(_text_of(TimeLimitExceeded(timeout)), partial(super().on_timeout, soft, timeout))
 
     def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> None:
         error = exc_info.exception
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
+        self._on_error(error, partial(super().on_failure, exc_info, send_failed_event, return_ok), return_ok)
+
+    def _on_error(self, error: BaseException, report: Callable[[], object], return_ok: bool) -> None:
+        """`report` does what Celery would. `return_ok` says that the child has lived to tell of the error."""
         if isinstance(error, Unsent):
             self._owe(partial(send, self.writes.runtime, error.args[0]), self.acknowledge, delay=0.5)
         elif isinstance(error, Reject) and error.requeue:
@@ -125,24 +154,28 @@ class RetryRequest(Request):  # type: ignore[misc]
             return_ok or isinstance(error, Reject) or (isinstance(error, Terminated) and self._terminated)
         ):
             # Celery takes any Terminated for a revoke, even a later job's on a child that was once signalled.
-            self._crashed(_text_of(error))
+            self._crashed(_text_of(error), report)
         else:
-            super().on_failure(exc_info, send_failed_event, return_ok)
+            try:
+                report()
+            finally:
+                if not self.task.acks_late:
+                    self.acknowledge()
 
-    def _crashed(self, crash: ErrorText) -> None:
+    def _crashed(self, crash: ErrorText, report: Callable[[], object] | None = None) -> None:
         """Send the message back with the crash in its header, for a child to take to the policy."""
-        if self._decided or self.acknowledged:
+        if self._decided or self._is_settled:
             return
         self._decided = True
         # During a shutdown, whatever stops the worker is the likely cause.
         is_stopping = state.should_terminate is not None or state.should_stop is not None
         if self._cancelled or is_stopping:
             state.task_ready(self)  # left unacknowledged, the message is delivered again
+            self._cut_off()
             self._forget_start()
             return
         logger.warning("%s[%s]: crashed: %s: %s", self.name, self.id, crash.type, crash.message)
-        envelope = self.arrival.envelope
-        header = envelope.header()
+        envelope, header = self.arrival.envelope, self.header()
         work = (
             header.work.but(crashes=header.work.crashes + 1)
             if header.work
@@ -177,12 +210,26 @@ class RetryRequest(Request):  # type: ignore[misc]
         self._forget_start()
 
     def _owe(self, write: Callable[[], object], then: Callable[[], object], delay: float = 0) -> None:
-        pending = PendingWrite(write, then, self.message)
+        pending = PendingWrite(write, then, self.message, comes_back=self._comes_back())
         if delay:
             self.writes.keep(pending, delay)
         else:
             self.writes.run(pending)
         state.task_ready(self)
+
+    def _comes_back(self) -> bool:
+        """Whether the job runs again if the broker takes its message back."""
+        return True
+
+    def _may_have_begun(self) -> bool:
+        """Whether another copy of the message is known to have begun a run that must not be repeated."""
+        return False
+
+    def _settled(self, requeued: bool) -> None:
+        """The job is safe, and its message is about to be acknowledged or rejected."""
+
+    def _cut_off(self) -> None:
+        """The run was stopped on purpose, and its message is left to the broker."""
 
     def _forget_start(self) -> None:
         if self.arrival.redelivered:

@@ -24,6 +24,7 @@ from celery.exceptions import (
 )
 
 from celery_retrykit.capture import capture, message_of, type_of
+from celery_retrykit.execution.cover import cover_of
 from celery_retrykit.execution.job import Job, Mode
 from celery_retrykit.execution.outcomes import CeleryFailed, GaveUp
 from celery_retrykit.execution.run import Run
@@ -31,11 +32,10 @@ from celery_retrykit.jobs.sending import Outgoing, send
 from celery_retrykit.log import error_line, warn_rarely
 from celery_retrykit.messages.work import ResultToReport
 from celery_retrykit.runtime import Runtime, get_runtime
-from celery_retrykit.worker import redelivery, reporting, sigterm
-from celery_retrykit.worker.redelivery import Abandon, Arrival
-
-#: The key in a request's properties under which the main process passes the Arrival.
-ARRIVAL = "retrykit_arrival"
+from celery_retrykit.worker import own_retries, redelivery, reporting, sigterm, start_marks
+from celery_retrykit.worker.arrival import ARRIVAL, Arrival
+from celery_retrykit.worker.redelivery import Abandon
+from celery_retrykit.worker.start_marks import NotToRun, Unmarked
 
 
 class Unsent(Exception):
@@ -51,6 +51,8 @@ class Tracer:
         self.task, self.trace = task, trace
         self.has_on_retry = bool(task_has_custom(task, "on_retry"))
         self.stores_results = not isinstance(task.backend, DisabledBackend)
+        if not cover_of(task).has_policy:
+            own_retries.catch(task.app)
 
     def __call__(self, task_id: str, args: Any, kwargs: Any, request: Any = None) -> Any:
         properties = dict((request or {}).get("properties") or {})
@@ -59,8 +61,8 @@ class Tracer:
         sigterm.job_begins()
         try:
             return self._handle(arrival, (task_id, args, kwargs, {**request, "properties": properties}))
-        except Abandon as abandon:
-            return _answer(abandon)
+        except (Abandon, NotToRun, Unmarked) as notice:
+            return _answer(notice)
         except BaseException as error:
             if not isinstance(error, Exception) and not _is_ours_to_count(error, arrival):
                 raise
@@ -81,8 +83,8 @@ class Tracer:
             in_worker=True,
             reads_tracebacks=bool(is_heard or arrival.reads_tracebacks),
         )
-        job: Job | None = Job.of(runtime, self.task, arrival.envelope, mode)
-        if job and arrival.redelivered:
+        job: Job | None = start_marks.begin(Job.of(runtime, self.task, arrival.envelope, mode), arrival)
+        if job and (counts_starts := arrival.redelivered and not arrival.mark):
             job = redelivery.begin(job, arrival)
         if job is None:
             return _answer(Ignore())
@@ -98,7 +100,7 @@ class Tracer:
         except Unsent as unsent:
             answer = _answer(unsent)
         answer = answer or _answer(Ignore())
-        if arrival.redelivered:
+        if counts_starts:
             is_safe = not (answer.info and isinstance(answer.info.retval, Unsent | Reject))
             redelivery.end(runtime, arrival, is_done=is_safe and run.executor.has_begun)
         return answer

@@ -13,17 +13,17 @@ from celery.worker import loops
 from celery.worker.consumer import Consumer, Tasks
 
 from celery_retrykit.capture import ErrorText, capture, digest, rebuild
+from celery_retrykit.execution.cover import is_protected
 from celery_retrykit.jobs import rows
 from celery_retrykit.jobs.feedback import report_first_attempt
 from celery_retrykit.jobs.sending import Outgoing, first_that_works, park
 from celery_retrykit.log import logger, warn_rarely
 from celery_retrykit.messages.envelope import Envelope
 from celery_retrykit.messages.header import HEADER, Header
-from celery_retrykit.messages.work import Ending
+from celery_retrykit.messages.work import Ending, ResultToReport
 from celery_retrykit.policy.decision import Reason
 from celery_retrykit.runtime import Runtime, get_runtime
 from celery_retrykit.stores.failures import RowFilter, Status
-from celery_retrykit.task.protection import is_protected
 from celery_retrykit.text import one_line
 from celery_retrykit.worker.deliveries import envelope_of
 from celery_retrykit.worker.host import Worker
@@ -78,7 +78,13 @@ class UnknownMessages:
 
     def _unknown(self, message: Any, error: Exception) -> None:
         envelope = self._envelope(message)
-        name, task_id = envelope.task_name, envelope.task_id
+        name, task_id, work = envelope.task_name, envelope.task_id, envelope.header().work
+        if isinstance(work, ResultToReport) and not work.ending and name in self.runtime.app.tasks:
+            logger.warning(
+                "%s[%s]: is over, but is not protected here, so that is not reported", name, task_id
+            )
+            self.consumer.call_soon(message.ack_log_error, logger, self.consumer.connection_errors)
+            return
         text = f"No task named {one_line(name, 255)!r} is registered in this worker."
         failure = ErrorText("celery.exceptions.NotRegistered", text, cause=digest(Reason.UNKNOWN_TASK))
 

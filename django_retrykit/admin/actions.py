@@ -13,7 +13,9 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
 from celery_retrykit.operations.batches import check_rate
 from celery_retrykit.operations.dry_run import NO_SUCH_TASK, obstacle
-from celery_retrykit.operations.requeue import ONE_BY_ONE, RequeueError, Requeuer
+from celery_retrykit.operations.errors import RequeueError
+from celery_retrykit.operations.queues import check_queue, doubt_about, known_queues
+from celery_retrykit.operations.requeue import ONE_BY_ONE, Requeuer
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.stores.failures import Status
 from django_retrykit.admin import pages
@@ -45,6 +47,7 @@ class _Action:
         self.selected = request.POST.getlist(ACTION_CHECKBOX_NAME)
         self.across = request.POST.get("select_across", "0") not in ("0", "", "False")
         self.allowed: tuple[str, ...] = (Status.FAILED,)
+        self.queue: str | None = None
         if len(self.selected) == 1 and not self.across:
             self.allowed = ONE_BY_ONE if verb == "discard" else (Status.FAILED, Status.RECOVERED)
 
@@ -55,9 +58,14 @@ class _Action:
             failed = self._as_confirmed().filter(status=Status.FAILED)
             count = failed[: AT_ONCE + 1].count()
             try:
-                rate = self._rate(count)
+                rate, self.queue = (
+                    self._rate(count),
+                    check_queue(get_runtime(), self.request.POST.get("queue")),
+                )
             except RequeueError as error:
                 return self._confirm(str(error))
+            if doubt := doubt_about(pages.runtime_with_tasks(), self.queue):
+                messages.warning(self.request, doubt)
             if count and (rate or count > AT_ONCE):
                 return self._start_batch(failed, rate)
         self._act()
@@ -71,7 +79,7 @@ class _Action:
         text = self.request.POST["rate"].strip()
         return check_rate(text) if text else None
 
-    def _confirm(self, rate_error: str | None = None) -> HttpResponse:
+    def _confirm(self, error: str | None = None) -> HttpResponse:
         groups = list(
             self.jobs.values("task_name", "queue", "status").annotate(count=Count("*")).order_by("-count")
         )
@@ -89,7 +97,9 @@ class _Action:
             groups=eligible,
             checked=self._dry_run(eligible) if self.verb == "requeue" else 0,
             rate=self.request.POST.get("rate", str(DEFAULT_RATE) if count > LARGE else ""),
-            rate_error=rate_error,
+            error=error,
+            queue=self.request.POST.get("queue", ""),
+            queues=known_queues(get_runtime()),
             selected=self.selected,
             across=self.across,
             from_job=self.request.POST.get("from_job"),
@@ -109,14 +119,14 @@ class _Action:
             counts = found[group["task_name"], group["queue"]]
             group["checked"] = counts.total()
             group["obstacles"] = [(text, count) for text, count in counts.items() if text]
-            if group["task_name"] not in runtime.app.tasks:
+            if runtime.task_named(group["task_name"]) is None:
                 group["obstacles"] = [(NO_SUCH_TASK, group["count"])]
         return sum(counts.total() for counts in found.values())
 
     def _start_batch(self, failed: FailedJobQuerySet, rate: float | None) -> HttpResponse | None:
         title = "{}: {}".format(*failed.values_list("task_name", "exception_type")[0])
         title = title if "fingerprint" in self.request.GET else "A selection of failed jobs"
-        requeued = failed.requeue(rate, by=pages.person(self.request), title=title)
+        requeued = failed.requeue(rate, by=pages.person(self.request), title=title, queue=self.queue)
         pages.log_other(self.request, title, f"Requeued {pages.count_of(requeued)}.")
         messages.success(self.request, f"Requeueing {pages.count_of(requeued)}.")
         return (
@@ -133,7 +143,7 @@ class _Action:
         return self.jobs
 
     def _act(self) -> None:
-        requeuer = Requeuer(get_runtime(), pages.person(self.request))
+        requeuer = Requeuer(get_runtime(), pages.person(self.request), queue=self.queue)
         act = requeuer.requeue if self.verb == "requeue" else requeuer.discard
         total, changed = self.jobs.count(), 0
         for job in self._as_confirmed().with_status(self.allowed):

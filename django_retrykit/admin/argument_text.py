@@ -13,7 +13,7 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from celery_retrykit.operations.requeue import RequeueError
+from celery_retrykit.operations.errors import RequeueError
 from celery_retrykit.policy.errors import brief
 from celery_retrykit.redaction import MASK
 from celery_retrykit.text import one_line

@@ -34,6 +34,7 @@ _EVENTS = {
     "edited": "Arguments edited",
     "cancelled": "The run was cancelled",
 }
+_ADDITIONS = {"queue": "to the queue", "by": "by"}
 
 
 def job_or_404(object_id: str) -> FailedJob:
@@ -135,7 +136,8 @@ def _timeline(history: list[dict[str, Any]], redactor: Redactor) -> Iterator[dic
         title = _EVENTS.get(name, name.replace("_", " ").capitalize()).format_map(words).replace("_", " ")
         yield {
             "kind": name,
-            "title": title + (f" by {event['by']}" if event.get("by") else ""),
+            "title": title
+            + "".join(f" {word} {event[key]}" for key, word in _ADDITIONS.items() if event.get(key)),
             "batch": event.get("batch"),
             "at": datetime.fromisoformat(event["at"]),
             "error_type": error[0],

@@ -5,7 +5,8 @@ from django.contrib.admin import AdminSite
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
 from celery_retrykit.messages.envelope import UnreadableMessage
-from celery_retrykit.operations.requeue import RequeueError, Requeuer
+from celery_retrykit.operations.errors import RequeueError
+from celery_retrykit.operations.requeue import Requeuer
 from celery_retrykit.stores.failures import Status
 from celery_retrykit.text import one_line
 from django_retrykit.admin import actions, argument_text, detail, pages

@@ -1,13 +1,14 @@
-"""Which task has which policy, with its schedule drawn."""
+"""What a failure and a crash would do to each task, with each policy's schedule drawn."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from django.contrib.admin import AdminSite
 from django.http import HttpRequest, HttpResponse
 
-from celery_retrykit.checks import problems, task_policies
+from celery_retrykit.checks import problems
+from celery_retrykit.coverage import Coverage, coverage
 from celery_retrykit.policy.backoff import Computed
-from celery_retrykit.policy.describe import describe
 from celery_retrykit.policy.durations import in_words
 from django_retrykit.admin import charts, pages
 
@@ -18,20 +19,25 @@ def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
     pages.require(request)
     app = pages.runtime_with_tasks().app
     troubles = [str(problem) for problem in problems(app)]
-    groups: defaultdict[tuple[str, str, tuple[float, ...]], list[str]] = defaultdict(list)
-    for task, name, policy in [] if troubles else task_policies(app):
-        waits = () if isinstance(policy.backoff, Computed) else tuple(policy.schedule(_MOST_DRAWN))
-        groups[name, describe(policy), waits].append(task)
-    end = max([60.0, *(sum(waits) for _, _, waits in groups)])
+    groups: defaultdict[tuple[str, str, str, tuple[float, ...]], list[str]] = defaultdict(list)
+    others: defaultdict[Coverage, list[str]] = defaultdict(list)
+    for each in [] if troubles else coverage(app):
+        if policy := each.policy:
+            waits = () if isinstance(policy.backoff, Computed) else tuple(policy.schedule(_MOST_DRAWN))
+            groups[each.policy_name, each.on_failure, each.on_crash, waits].append(each.task)
+        else:
+            others[replace(each, task="")].append(each.task)
+    end = max([60.0, *(sum(waits) for *_, waits in groups)])
     policies = [
         {
             "name": name,
             "words": words,
+            "on_crash": on_crash,
             "tasks": tasks,
             "waits": ", ".join(map(in_words, waits)) + ", ..." * (len(waits) == _MOST_DRAWN),
             "attempts": charts.attempts_on_axis(waits, end),
         }
-        for (name, words, waits), tasks in sorted(
+        for (name, words, on_crash, waits), tasks in sorted(
             groups.items(), key=lambda item: (item[0][0].startswith("("), item)
         )
     ]
@@ -42,5 +48,6 @@ def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
         "Policies",
         troubles=troubles,
         policies=policies,
+        others=sorted(others.items(), key=lambda item: (item[0].cover != "protected", item[1])),
         axis=charts.time_axis(end),
     )

@@ -14,9 +14,10 @@ from celery_retrykit.settings import Settings
 from django_retrykit import alerts
 from django_retrykit.models import FailedJob
 from django_retrykit.stores.batches import DatabaseBatches
+from django_retrykit.stores.counters import DatabaseCounters
 from django_retrykit.stores.detached import Detached, Threads
 from django_retrykit.stores.failures import DatabaseFailures
-from django_retrykit.stores.parking import DatabaseCounters, DatabaseParking
+from django_retrykit.stores.parking import DatabaseParking
 from django_retrykit.stores.statistics import Statistics
 
 

@@ -1,18 +1,19 @@
-"""Parked jobs and counters as tables. A lease is a conditional UPDATE, which every database makes atomic."""
+"""Parked jobs as tables. A lease is a conditional UPDATE, which every database makes atomic."""
 
 import random
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, zip_longest
 from typing import Any
 from uuid import uuid4
 
 from django.db import connections
-from django.db.models import F, Q, QuerySet
+from django.db.models import Q, QuerySet
 from django.db.models.functions import Length
 
 from celery_retrykit.stores.parking import LEASE_BYTES, Parked
-from django_retrykit.models import Mark, ParkedJob
+from django_retrykit.models import ParkedJob
 
 _LABELS = ("key", "token", "task_id", "task_name", "why", "due")
 _PAGE = 500
@@ -62,7 +63,9 @@ class DatabaseParking:
         return [key for turn in zip_longest(*lanes) for key in turn if key]
 
     def claim(self, key: str, seconds: float) -> Parked | None:
-        return next(iter(self._take(self._unleased(), [key], seconds)), None)
+        if (due := self._jobs.filter(key=key).values_list("due", flat=True).first()) is None:
+            return None
+        return next((replace(job, due=due) for job in self._take(self._unleased(), [key], seconds)), None)
 
     def release(self, jobs: Sequence[Parked], wait: float) -> None:
         self._current(jobs).update(due=time.time() + wait, lease="")
@@ -100,29 +103,3 @@ class DatabaseParking:
         return [
             Parked(**{**taken[key], "message": bytes(taken[key]["message"])}) for key in keys if key in taken
         ]
-
-
-class DatabaseCounters:
-    def __init__(self, alias: str) -> None:
-        self.alias = alias
-
-    @property
-    def _counters(self) -> QuerySet[Mark]:
-        return Mark.objects.using(self.alias)
-
-    def ping(self) -> None:
-        self._counters.filter(key="").update(count=0)
-
-    def bump(self, key: str, ttl: float) -> int:
-        now = time.time()
-        self._counters.filter(expires__lte=now).delete()
-        self._counters.bulk_create([Mark(key=key, count=0, expires=now + ttl)], ignore_conflicts=True)
-        mark = self._counters.filter(key=key)
-        mark.update(count=F("count") + 1, expires=now + ttl)
-        return int(mark.values_list("count", flat=True).first() or 1)
-
-    def present(self, keys: Sequence[str]) -> set[str]:
-        return set(self._counters.filter(key__in=keys, expires__gt=time.time()).values_list("key", flat=True))
-
-    def clear(self, key: str) -> None:
-        self._counters.filter(key=key).delete()

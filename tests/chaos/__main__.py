@@ -21,13 +21,13 @@ from tests.chaos.faults import Faults
 from tests.support import ledger, servers
 from tests.support.site import Site
 
-TASKS = ["chaos.unguarded"] * 6 + ["chaos.breaker", "chaos.budget", "chaos.concurrency", "chaos.idempotency"]
-SAFEGUARDS = ("late-ack", "atomic-fetch", "crash-count", "own-queue")
+KINDS = ["unguarded"] * 4 + ["plain"] * 3 + ["breaker", "budget", "concurrency", "idempotency"]
+SAFEGUARDS = ("late-ack", "atomic-fetch", "crash-count", "own-queue", "start-marks")
 QUEUES = [
     {"name": "orders", "exchange": "shop", "key": "order.#"},
     {"name": "payments", "exchange": "shop", "key": "#.paid"},
 ]
-_THROUGH_THE_EXCHANGE = 0.1
+_THROUGH_THE_EXCHANGE = _SCHEDULED = 0.1
 
 
 class Chaos:
@@ -38,10 +38,12 @@ class Chaos:
 
     def send(self, count):
         for number in range(self.sent, min(self.sent + count, self.options.jobs)):
-            task, route, queues = self.rng.choice(TASKS), {}, [self.site.queue]
+            task, route, queues = f"chaos.{self.rng.choice(KINDS)}", {}, [self.site.queue]
             if task == "chaos.unguarded" and self.rng.random() < _THROUGH_THE_EXCHANGE:
                 route = {"queue": "orders", "routing_key": "order.paid"}
                 queues = [queue["name"] for queue in QUEUES]
+            if self.rng.random() < _SCHEDULED:
+                route["countdown"] = self.rng.uniform(0, 2)
             self.faults.send(task, (number, self.options.seed), task_id=str(number), **route)
             self.jobs |= {(number, queue) for queue in queues}
             self.sent += 1
@@ -76,7 +78,7 @@ def on_broker(name, options):
     with servers.Redis() as redis, servers.PostgreSQL() as database:
         with servers.RabbitMQ() if name == "rabbitmq" else nullcontext(redis) as broker:
             transport = {"confirm_publish": True} if name == "rabbitmq" else {"visibility_timeout": 5}
-            settings = {"PARK_AFTER": "200ms", "REDIS_URL": redis.url}
+            settings = {"PARK_AFTER": "200ms", "REDIS_URL": redis.url, "PROTECT": True}
             more = {
                 "conf": {"broker_transport_options": transport},
                 "tasks": ["tests.chaos.tasks"],

@@ -13,7 +13,7 @@ from celery_retrykit import GiveUp, RetryTask, Snooze, current_context
 from celery_retrykit.execution.run import active_run
 from celery_retrykit.messages import publisher
 from celery_retrykit.messages.routes import Route
-from celery_retrykit.worker import redis_fetch
+from celery_retrykit.worker import redis_fetch, start_marks
 from celery_retrykit.worker.request import RetryRequest
 from tests.chaos.verdict import MAX_ATTEMPTS
 from tests.project import SITE
@@ -56,6 +56,23 @@ def healthy(key):
     ledger.write(key)
 
 
+@shared_task(name="chaos.plain", bind=True, max_retries=MAX_ATTEMPTS - 1)
+def plain(self, number, seed):
+    """Under PROTECT, and acknowledged early."""
+    rng = random.Random(f"{seed} {number} {self.request.retries}")
+    (step,) = rng.choices(list(WEIGHTS), list(WEIGHTS.values()))
+    note = partial(ledger.write, SITE["queue"], job=number, queue=SITE["queue"])
+    note(event="started", attempt=self.request.retries + 1, snoozes=0, once=True)
+    time.sleep(rng.uniform(0, 0.02))
+    if step in ("fail", "snooze"):
+        raise self.retry(countdown=rng.uniform(0, 0.4))
+    if step == "give up":
+        raise KeyError(number)
+    if step in ("kill", "exit"):
+        os._exit(3)
+    note(event="succeeded")
+
+
 def _through_the_exchange(app, route):
     is_bound = route.queue in ("orders", "payments")
     return Route(exchange="shop", routing_key="order.paid", kind="exchange") if is_bound else route
@@ -74,3 +91,5 @@ match SITE["without"]:
         RetryRequest.on_failure = Request.on_failure
     case "own-queue":
         publisher.narrowed = _through_the_exchange
+    case "start-marks":
+        start_marks.begin = lambda job, arrival: job

@@ -30,6 +30,14 @@ def overrun(site, struck):
     return {job for job, steps in starts.items() if _is_overrun(steps, struck)}
 
 
+def repeated(site):
+    """The jobs that are acknowledged early, and yet began one attempt twice."""
+    starts = Counter(
+        (_job(entry), entry["attempt"]) for entry in ledger.read(site.queue) if entry.get("once")
+    )
+    return {job for (job, _), count in starts.items() if count > 1}
+
+
 def _is_overrun(steps, struck):
     first = min(map(min, steps.values()))
     for (attempt, _), times in steps.items():
@@ -50,7 +58,7 @@ def report(site, jobs, faults):
     reasons = dict(Counter(row.reason for row in site.rows()))
     print(f"  {len(jobs):,} jobs: {len(succeeded):,} succeeded; rows: {reasons}")
     print(f"  succeeded more than once: {sum(count > 1 for count in succeeded.values())}")
-    wrong = {"lost": lost, "ran too often": too_often, "stalls": faults.stalls}
+    wrong = {"lost": lost, "ran too often": too_often, "began twice": repeated(site), "stalls": faults.stalls}
     for name, found in wrong.items():
         print(f"  {name}: {len(found)} {sorted(found)[:10] or ''}", flush=True)
     return not any(wrong.values())

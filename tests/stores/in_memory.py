@@ -83,5 +83,18 @@ class MemoryCounters:
     def present(self, keys: Sequence[str]) -> set[str]:
         return {key for key in keys if self._marks.get(key, (0, 0))[1] > time.time()}
 
-    def clear(self, key: str) -> None:
-        self._marks.pop(key, None)
+    def claim(self, key: str, count: int, ttl: float, force: bool) -> int | None:
+        with self._lock:
+            if force or (found := self.read(key)) is None:
+                return self.put([key], count, ttl)
+            return found
+
+    def put(self, keys: Sequence[str], count: int, ttl: float) -> None:
+        self._marks |= dict.fromkeys(keys, (count, time.time() + ttl))
+
+    def read(self, key: str) -> int | None:
+        return self._marks[key][0] if self.present([key]) else None
+
+    def clear(self, *keys: str) -> None:
+        for key in keys:
+            self._marks.pop(key, None)

@@ -3,6 +3,8 @@
 import time
 from dataclasses import replace
 
+import pytest
+
 from celery_retrykit.stores.parking import Parked
 from tests.support.needs import until
 from tests.support.threads import at_once
@@ -71,6 +73,23 @@ def test_many_dispatchers_lease_each_job_once(stores):
 
     taken = [key for batch in at_once(4, drain) for key in batch]
     assert len(taken) == len(set(taken)) == 600
+
+
+def test_claiming_a_counter(stores):
+    counters, large = stores.counters, 2**52
+    claims = [
+        counters.claim("a", count, 60, force) for count, force in ((large, False), (2, False), (0, True))
+    ]
+    assert (claims, counters.claim("a", 3, 60, False)) == ([None, large, None], 0)
+    counters.put(["a", "b"], 7, 60)
+    assert [counters.read(key) for key in "abc"] == [7, 7, None]
+    counters.clear("a", "b")
+    assert counters.present(["a", "b"]) == set()
+
+
+def test_a_claimed_job_says_when_it_was_due(stores):
+    stores.parking.park(job("a"), 3600)
+    assert stores.parking.claim("a", 10).due == pytest.approx(time.time() + 3600, abs=60)
 
 
 def test_counters(stores):

@@ -214,18 +214,16 @@ class RabbitMQ(Server):
     def alarmed(self):
         """Short of memory, so that it reads no more from a connection that publishes."""
         try:
-            self._set_watermark("0.000001")
+            self.control("set_vm_memory_high_watermark", "0.000001")
             yield
         finally:
-            self._set_watermark("0.4")
+            self.control("set_vm_memory_high_watermark", "0.4")
 
-    def _set_watermark(self, fraction):
+    def control(self, *words):
         command = [program("rabbitmqctl"), "-n", self.environment()["RABBITMQ_NODENAME"]]
         env = os.environ | self.environment() | {"RABBITMQ_CTL_DIST_PORT_MIN": (port := str(free_port()))}
         env["RABBITMQ_CTL_DIST_PORT_MAX"] = port
-        subprocess.run(
-            [*command, "set_vm_memory_high_watermark", fraction], env=env, check=True, capture_output=True
-        )
+        subprocess.run([*command, *words], env=env, check=True, capture_output=True)
 
     def ping(self):
         with kombu.Connection(self.url) as connection:

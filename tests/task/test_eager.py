@@ -140,18 +140,17 @@ def test_direct_and_recursive_calls_are_plain(local, retrykit):
     ("options", "says"),
     [
         (
-            {"autoretry_for": (OSError,), "max_retries": 5, "retry_backoff": 2},
+            {"autoretry_for": (OSError,), "max_retries": 5, "retry_backoff": 2, "policy": "default"},
             "'max_attempts': 6, 'retry_on': ['OSError']",
         ),
-        ({"retry_backoff": True}, "'type': 'exponential'"),
-        ({"max_retries": 3}, "'max_attempts': 4"),
+        ({"retry_backoff": True, "policy": {}}, "'type': 'exponential'"),
+        ({"max_retries": 3, "policy": "default"}, "ambiguous"),
         ({"max_attempts": 3}, "Write policy={'max_attempts': 3}"),
         ({"polcy": "webhooks"}, "Did you mean 'policy'"),
-        ({"acks_late": False}, "acks_late"),
         ({"retry_policy": "webhooks"}, "Name the option 'policy'"),
     ],
 )
-def test_celerys_own_retry_options_are_refused(local, options, says):
+def test_options_that_would_be_ignored_are_refused(local, options, says):
     with pytest.raises(PolicyError) as caught:
         local.app.task(base=RetryTask, shared=False, lazy=False, **options)(tasks.is_bad)
     assert says in str(caught.value)

@@ -87,6 +87,7 @@ def test_the_equivalent_of_celerys_options_runs_as_often_as_they_do(local, retry
         return local.app.task(shared=False, lazy=False, **more)(tasks.refuse)
 
     with pytest.raises(PolicyError) as caught:
-        declare(base=RetryTask, **options)
-    policy = ast.literal_eval(str(caught.value).partition("policy=")[2].removesuffix(" instead."))
+        declare(base=RetryTask, policy="default", **options)
+    policy = ast.literal_eval(str(caught.value).partition("policy=")[2].removesuffix("."))
     assert retrykit.run(declare(base=RetryTask, policy=policy), 1).attempts == attempts
+    assert retrykit.run(declare(base=RetryTask, **options), 1).attempts == attempts

@@ -8,6 +8,7 @@ import pytest
 from celery.app import trace
 from celery.backends.base import Backend
 from celery.concurrency.asynpool import AsynPool
+from celery.worker import strategy
 from celery.worker.consumer.consumer import Consumer
 from celery.worker.control import Panel
 from kombu import Exchange, Queue
@@ -24,6 +25,7 @@ OPTIONAL = [patch.name for patch in PATCHES if patch.without]
 
 MOVES = {
     "protected-tasks": (trace, "fast_trace_task"),
+    "first-eta": (strategy, "default"),
     "redis-fetch": (kombu_redis.Channel, "_brpop_start"),
     "redis-acks": (kombu_redis.virtual.QoS, "restore_unacked_once"),
     "redis-client": (kombu_redis.Channel, "_put"),

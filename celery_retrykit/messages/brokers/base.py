@@ -49,6 +49,8 @@ class Broker:
     #: A sender hears that a message was taken only if it asks for confirmation.
     needs_confirms = False
     default_visibility_timeout: float | None = None
+    #: A running job's message can stay unacknowledged for this many seconds at least. None if there is no limit.
+    patience: float | None = None
 
     def __init__(self, app: Celery, connection: Any) -> None:
         self.app = app

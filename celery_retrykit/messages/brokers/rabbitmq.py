@@ -18,6 +18,9 @@ from celery_retrykit.messages.routes import (
 
 class RabbitMQ(Broker):
     is_tested = needs_confirms = True
+    patience = (
+        300.0  # its `consumer_timeout` is 30 minutes by default, and counts the wait in the prefetch too
+    )
 
     @property
     def visibility_timeout(self) -> None:

@@ -1,0 +1,51 @@
+"""A stand-in for kombu's producer, which keeps the message that Celery would have published."""
+
+from typing import Any
+
+from celery import Celery
+
+from celery_retrykit.messages.envelope import Envelope, encode
+from celery_retrykit.messages.routes import as_first_sent, route_through
+
+#: How to publish, and what only a delivery has. RabbitMQ would drop a message unseen at its `expiration`.
+_NOT_PROPERTIES = {
+    "retry",
+    "timeout",
+    "confirm_timeout",
+    "mandatory",
+    "immediate",
+    "redelivered",
+    "expiration",
+}
+
+
+class Recorder:
+    envelope: Envelope | None = None
+
+    def __init__(self, app: Celery, connection: Any) -> None:
+        self.app, self.connection = app, connection
+
+    def publish(
+        self,
+        body: Any,
+        exchange: Any = None,
+        routing_key: str | None = None,
+        serializer: str = "json",
+        compression: str | None = None,
+        headers: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if self.envelope:  # the event "task-sent", which the publisher sends once that is true
+            return
+        content_type, encoding, data = encode(body, serializer)
+        # Celery's message protocol 1 has these in the body.
+        in_body = ("id", "task", "retries", "eta", "expires") if isinstance(body, dict) else ()
+        headers = {name: body.get(name) for name in in_body} | (headers or {})
+        properties = {
+            name: value
+            for name, value in options.items()
+            if name not in _NOT_PROPERTIES and isinstance(value, str | int | float)
+        }
+        address = as_first_sent(getattr(exchange, "name", exchange) or "", routing_key or "")
+        route = route_through(self.app, *address)
+        self.envelope = Envelope(data, content_type, encoding, headers, properties, route, compression)

@@ -1,0 +1,66 @@
+"""Reaching tasks that are not RetryTasks, in an app whose only sign of retrykit is its settings.
+
+The `celery` command imports this package, as one of its plugins. Nothing here acts unless settings ask for it.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial, wraps
+from typing import Any
+
+from celery import Celery, Task, signals
+from celery._state import connect_on_app_finalize
+
+from celery_retrykit.execution.cover import cover_of
+from celery_retrykit.policy.errors import PolicyError
+from celery_retrykit.settings import get_settings
+from celery_retrykit.task import eager, manual_retry
+from celery_retrykit.task.protection import call_directly, install
+
+
+def listen() -> None:
+    signals.worker_init.connect(_worker_starts)
+    connect_on_app_finalize(follow_settings)
+
+
+def follow_settings(app: Celery) -> None:
+    with suppress(PolicyError):  # a worker, the checks and the doctor report it
+        if get_settings(app).TASKS:
+            _let_policies_in()
+
+
+def _worker_starts(sender: Any, **_: Any) -> None:
+    with suppress(PolicyError):
+        settings = get_settings(sender.app)
+        if not (settings.PROTECT or settings.TASKS or settings.ALIASES):
+            return
+    install(sender.app)
+    follow_settings(sender.app)
+
+
+@cache
+def _let_policies_in() -> None:
+    """On Celery's own class, so that a task's overrides of these stay in force, whenever it is registered."""
+    _wrap("retry", manual_retry.retry)
+    _wrap("apply", eager.apply)
+    _wrap(
+        "__call__", lambda task, call, /, *args, **kwargs: call_directly(task, partial(call, *args, **kwargs))
+    )
+
+
+def _wrap(name: str, by_policy: Callable[..., Any]) -> None:
+    own = getattr(Task, name)
+
+    @wraps(own)
+    def method(task: Task, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_plain_with_a_policy(task):
+            return by_policy(task, partial(own, task), *args, **kwargs)
+        return own(task, *args, **kwargs)
+
+    setattr(Task, name, method)
+
+
+def _is_plain_with_a_policy(task: Task) -> bool:
+    with suppress(PolicyError):
+        return (cover := cover_of(task)).is_plain and cover.has_policy
+    return False
