@@ -61,7 +61,7 @@ class Job:
     @classmethod
     def of(cls, runtime: Runtime, task: Task, envelope: Envelope, mode: Mode) -> "Job":
         cover, header = cover_of(task, runtime.settings), envelope.header()
-        header = header.but(is_plain=True) if cover.is_plain else header
+        header.is_plain = cover.is_plain
         return cls(runtime, task, cover, envelope, header, cover.policy, mode)
 
     def now(self) -> float:

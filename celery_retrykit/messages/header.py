@@ -1,6 +1,7 @@
 """The `retrykit` header: what a job carries from one attempt to the next, as one JSON string."""
 
 import json
+import secrets
 from contextlib import suppress
 from typing import Annotated, Any, Self
 from uuid import uuid4
@@ -61,7 +62,7 @@ class Header(HeaderPart):
         """The header of a message. Whatever is missing or unreadable starts afresh."""
         header = cls._parse(raw) if isinstance(raw, str | bytes) else None
         task = tie(task_id)
-        return header if header and header.task == task else cls.model_validate({"task": task})
+        return header if header and header.task == task else _BLANK.but(task=task, job=secrets.token_hex(16))
 
     @classmethod
     def is_of(cls, raw: str, task_id: str) -> bool:
@@ -91,6 +92,9 @@ class Header(HeaderPart):
         return Header.model_validate((self.model_extra or {}) | kept).but(
             sent_as=self.sent_as, is_plain=self.is_plain, **fields
         )
+
+
+_BLANK = Header.model_validate({})
 
 
 class _PartlyRead(Header):

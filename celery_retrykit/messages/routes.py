@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from celery import Celery
@@ -22,6 +23,7 @@ class Route(HeaderPart):
     kind: str = ""
 
 
+@lru_cache(maxsize=1024)
 def route_to(queue: str, kind: str = "") -> Route:
     return Route(routing_key=queue, queue=queue, kind=kind)
 

@@ -71,6 +71,8 @@ class Doubt(HeaderPart):
     mark: str
     #: The worker that began it.
     owner: int
+    #: The mark has been seen.
+    is_marked: bool = False
     #: How often in a row that worker was not found alive.
     misses: int = 0
 

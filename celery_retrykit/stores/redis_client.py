@@ -12,6 +12,7 @@ from redis.retry import Retry
 
 from celery_retrykit.health import DEADLINE, Health
 from celery_retrykit.outages import is_from_a_replica
+from celery_retrykit.stores.redis_line import Line
 
 #: redis-py types each reply as both a value and an awaitable, which no caller can use.
 Client = Any
@@ -30,10 +31,16 @@ class _FailoverClient(redis.Redis):
     def __init__(self, nodes: list[Client]) -> None:
         super().__init__(connection_pool=nodes[0].connection_pool)
         self._nodes = nodes
+        self._lines = {id(node.connection_pool): Line(node.connection_pool) for node in nodes}
         self._health = Health("Redis", partial(self._on_any_node, partial(super().execute_command, "PING")))
 
     def execute_command(self, *args: Any, **options: Any) -> Any:
         return self._health.call(self._on_any_node, partial(super().execute_command, *args, **options))
+
+    def on_a_line(self, *command: object) -> Any:
+        return self._health.call(
+            self._on_any_node, lambda: self._lines[id(self.connection_pool)].call(*command)
+        )
 
     def pipeline(self, *args: Any, **options: Any) -> Any:
         pipeline: Any = super().pipeline(*args, **options)

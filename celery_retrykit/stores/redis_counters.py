@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
+
+from redis import ResponseError
 
 from celery_retrykit.stores.redis_client import Client
 
@@ -31,6 +34,10 @@ class RedisCounters:
         return int(self.client.pipeline().incr(key).pexpire(key, math.ceil(ttl * 1000)).execute()[0])
 
     def claim(self, key: str, count: int, ttl: float, force: bool) -> int | None:
+        if force:
+            with suppress(ResponseError):
+                self.client.on_a_line("SET", self.prefix + key, count, "EX", math.ceil(ttl))
+                return None
         found = self._claim([self.prefix + key], [count, math.ceil(ttl), int(force)])
         return None if found is None else int(found)
 

@@ -2,10 +2,12 @@
 
 import zlib
 from dataclasses import dataclass
+from typing import Any
 
 from celery_retrykit.capture import digest
 from celery_retrykit.messages.envelope import Envelope
 from celery_retrykit.messages.header import Header
+from celery_retrykit.messages.routes import route_to
 
 #: The key in a request's properties under which it travels.
 ARRIVAL = "retrykit_arrival"
@@ -26,9 +28,37 @@ class Arrival:
     #: retrykit has sent this message, and may have sent it twice.
     is_resent: bool = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As plain values, which take a fraction of the time that pickling the objects would."""
+        envelope, route = self.envelope, self.envelope.route
+        content = (
+            envelope.body,
+            envelope.content_type,
+            envelope.content_encoding,
+            envelope.headers,
+            envelope.properties,
+        )
+        rest = (
+            self.redelivered,
+            self.main_pid,
+            self.reads_tracebacks,
+            self.raw_header,
+            self.mark,
+            self.owner,
+            self.is_resent,
+        )
+        return _rebuild, (content, (route.queue, route.kind), envelope.compression, rest)
+
     def counter(self, kind: str) -> str:
         envelope = self.envelope
         return f"{kind}:{digest(envelope.task_id, self.raw_header, str(envelope.body[:4096]), envelope.route.queue)}"
+
+
+def _rebuild(content: Any, route: tuple[str, str], compression: str | None, rest: Any) -> Arrival:
+    body, content_type, encoding, headers, properties = content
+    return Arrival(
+        Envelope(body, content_type, encoding, headers, properties, route_to(*route), compression), *rest
+    )
 
 
 def mark_of(envelope: Envelope, header: Header | None) -> tuple[str, bool]:

@@ -1,11 +1,12 @@
 """The main process's side of runs that must not be repeated: it says that it lives, and when each has ended."""
 
+import math
 import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from celery.worker import state
@@ -25,6 +26,8 @@ _TICK, _ALIVE_FOR = 1.0, 8.0
 _SURE_AFTER = 5.0
 #: How long the mark of an ended run is kept, if its message may have been sent twice.
 _KEEP_RESENT = 3600.0
+#: Longer than any watcher waits.
+_ALIVE_WHILE_IDLE = 150.0
 _AT_ONCE = 500
 
 
@@ -44,6 +47,7 @@ class Marks:
         self.ticker = Ticker(runtime, {"start marks": self._tick})
         self.running: set[OnceRequest] = set()
         self.ended: dict[str, _End] = {}
+        self._busy_at = -math.inf
 
     def has_seen_the_end(self, task: Any, message: Any) -> bool:
         """Whether this is the watcher of a run that has ended here. While the store is down, nobody else can tell."""
@@ -62,7 +66,9 @@ class Marks:
         for request in running:
             if patience and time.time() - (request.time_start or time.time()) > patience:
                 request.hand_over()
-        if counters and (running or self.ended):
+        if running or self.ended:
+            self._busy_at = time.monotonic()
+        if counters and time.monotonic() < self._busy_at + _ALIVE_WHILE_IDLE:
             counters.put([alive(self.owner)], 1, _ALIVE_FOR)
             self._settle(_SURE_AFTER)
             for request in running:
@@ -73,9 +79,11 @@ class Marks:
     def _settle(self, sure_after: float) -> None:
         counters, now = self.runtime.counters, time.monotonic()
         groups: defaultdict[tuple[int | None, float], list[str]] = defaultdict(list)
+        is_open = cache(
+            lambda channel: getattr(channel, "is_open", True) and not getattr(channel, "closed", False)
+        )
         for mark, end in (ended := self.ended.copy()).items():
-            is_open = getattr(end.channel, "is_open", True) and not getattr(end.channel, "closed", False)
-            if end.value != ENDED or end.is_watched or not is_open:
+            if end.value != ENDED or end.is_watched or not is_open(end.channel):
                 groups[end.value, MARK_TTL].append(mark)
             elif now - end.at >= sure_after:
                 groups[ENDED if end.is_resent else None, _KEEP_RESENT].append(mark)

@@ -90,7 +90,9 @@ class UnackedMessages:
         channel.qos.restore_unacked = partial(self._let_go, channel)
 
     def _ack(self, channel: Any, tag: str, multiple: bool = False) -> None:
-        self._settle(channel, tag, False, partial(_remove, channel, tag))
+        fetcher = fetcher_of(channel) if channel is self._channel and not channel.closed else None
+        if not (fetcher and fetcher.takes_along(tag)):
+            self._settle(channel, tag, False, partial(_remove, channel, tag))
 
     def _reject(self, channel: Any, tag: str, requeue: bool = False) -> None:
         self._settle(
@@ -122,6 +124,7 @@ class UnackedMessages:
             return
         busy = self._busy() if self.ticker.is_running else {}
         with self._lock:
+            self._owe_acknowledged()
             for tag in self._held():
                 if tag in busy:
                     self._orphans[tag] = busy[tag]
@@ -144,6 +147,11 @@ class UnackedMessages:
             warn_rarely("Cannot put messages back; they return after the visibility timeout", error)
         self._disconnect()
 
+    def _owe_acknowledged(self) -> None:
+        """Those that were to go with a fetch, in case it fails or is never sent. Removing one twice does no harm."""
+        if fetcher := fetcher_of(self._channel):
+            self._owed |= dict.fromkeys(fetcher.acknowledged.copy(), False)
+
     def _held(self) -> list[str]:
         if self._channel is None:
             return []
@@ -161,6 +169,8 @@ class UnackedMessages:
         try:
             channel = self._own_channel()
             self._put_back_stopped_orphans()
+            with self._lock:
+                self._owe_acknowledged()
             self._settle_owed(channel, put_back=False)  # first, since a full Redis refuses all the rest
             with self._lock:
                 tags = [*self._held(), *self._orphans, *self._owed]

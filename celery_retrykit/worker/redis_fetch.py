@@ -5,7 +5,8 @@ two, or a Redis that stops there, loses the job. Here one script does both. Sinc
 lists without popping, an idle worker waits on one, and looks at all of them each time that the wait ends.
 """
 
-from functools import partial
+import threading
+from functools import cache, partial
 from queue import Empty
 from time import monotonic, time
 from typing import Any
@@ -23,7 +24,12 @@ from celery_retrykit.worker.probing import uses
 _WAIT = 0.1
 
 # An entry in kombu's hash is [message, exchange, routing key]; this one leads back to its own queue.
+# The arguments are the new tag, the time, the queue of each list, and then the tags that are acknowledged.
 _TAKE = """
+for i = #KEYS + 1, #ARGV do
+  redis.call('HDEL', KEYS[1], ARGV[i])
+  redis.call('ZREM', KEYS[2], ARGV[i])
+end
 for i = 3, #KEYS do
   local message = redis.call('RPOP', KEYS[i])
   if message then
@@ -37,6 +43,9 @@ for i = 3, #KEYS do
   end
 end
 """
+
+
+_quoted = cache(json.dumps)
 
 
 def probe() -> None:
@@ -65,6 +74,9 @@ class Fetcher:
         self.channel = channel
         #: The tag of a message that may have been taken, but has not been read yet.
         self.pending_tag: str | None = None
+        #: The tags of acknowledged messages that Redis may still list, and how many of them are on their way.
+        self.acknowledged: list[str] = []
+        self._on_their_way = 0
         self._lists: list[tuple[str, str]] = []
         self._wait_on: str | None = None
         self._idle = False
@@ -77,6 +89,18 @@ class Fetcher:
         channel._brpop_read = channel.handlers["BRPOP"] = self.read
         # The script has done what QoS.append does in Redis; its base class has the rest.
         channel.qos.append = partial(virtual.QoS.append, channel.qos)
+
+    def takes_along(self, tag: str) -> bool:
+        """Acknowledge with the next fetch, if that is about to be sent. It saves a busy worker a round trip."""
+        channel, is_the_loop = self.channel, threading.current_thread() is threading.main_thread()
+        if channel._in_poll or self._was_refused or not (is_the_loop and channel.active_queues):
+            return False
+        channel.qos._quick_ack(tag)
+        if not channel.qos.can_consume():
+            return False
+        self.acknowledged.append(tag)
+        self._idle = False
+        return True
 
     def start(self, timeout: float | None = None) -> None:
         channel, prefix = self.channel, self.channel.global_keyprefix
@@ -103,8 +127,8 @@ class Fetcher:
             # If an earlier reply was lost, its message is left under its own tag for the sweep.
             self.pending_tag = str(uuid4())
             keys = [prefix + channel.unacked_key, prefix + channel.unacked_index_key, *keys]
-            names = [json.dumps(queue) for _, queue in self._lists]
-            command = ("EVAL", _TAKE, len(keys), *keys, self.pending_tag, time(), *names)
+            names, self._on_their_way = [_quoted(queue) for _, queue in self._lists], len(self.acknowledged)
+            command = ("EVAL", _TAKE, len(keys), *keys, self.pending_tag, time(), *names, *self.acknowledged)
         channel._in_poll, channel._brpop_sent_at = channel.client.connection, monotonic()
         channel.client.connection.send_command(*command)
 
@@ -128,6 +152,8 @@ class Fetcher:
         # kombu 5.7 signs in with a provider's new token here, between one command and the next.
         if sign_in_again := getattr(channel, "_flush_brpop_reauth", None):
             sign_in_again()
+        if not self._idle:
+            del self.acknowledged[: self._on_their_way]
         was_idle, self._idle = self._idle, not self._idle
         tag, self.pending_tag, self._was_refused = self.pending_tag, None, False
         if was_idle or not reply:

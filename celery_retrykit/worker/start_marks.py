@@ -61,7 +61,10 @@ def begin(job: Job, arrival: Arrival) -> Job:
         return job
     may_have_begun = arrival.redelivered or arrival.is_resent
     try:
-        found = counters.claim(arrival.mark, arrival.owner, MARK_TTL, not may_have_begun)
+        # A claim that hangs may still be made, and would then be taken for a run. A read that hangs is harmless.
+        found = counters.read(arrival.mark) if may_have_begun else None
+        if found is None:
+            found = counters.claim(arrival.mark, arrival.owner, MARK_TTL, not may_have_begun)
     except Exception as error:
         warn_rarely(
             "Cannot mark the start of a job; those that may have begun before wait until it can", error
@@ -72,7 +75,7 @@ def begin(job: Job, arrival: Arrival) -> Job:
         later = job.envelope.with_headers(job.header.but(is_doubtful=True, eta=eta))
         raise NotToRun(Outgoing(later, time.time() + _SOON, "outage")) from None
     if found is not None:
-        return _watch(job, counters, Doubt(mark=arrival.mark, owner=found), 0)
+        return _watch(job, counters, Doubt(mark=arrival.mark, owner=found, is_marked=True), 0)
     return replace(job, header=job.header.but(is_doubtful=False)) if job.header.is_doubtful else job
 
 
@@ -83,7 +86,7 @@ def _watch(job: Job, counters: Counters, doubt: Doubt, delays: int) -> Job:
     except Exception as error:
         warn_rarely("Cannot tell whether a job is still running; it will be asked again", error)
         raise NotToRun(watcher(job.envelope, job.header, doubt.but(misses=0), delays)) from None
-    if found == ENDED:
+    if found == ENDED or (found is None and doubt.is_marked and is_alive):  # its worker removes it at the end
         raise NotToRun(None)
     doubt = doubt.but(misses=0 if is_alive else doubt.misses + 1)
     if doubt.misses < _MISSES:
