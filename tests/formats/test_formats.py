@@ -10,8 +10,9 @@ from django.db import connection
 
 from celery_retrykit import RequeueError, breakers, force_breaker
 from celery_retrykit.messages.header import Header, load_state
+from celery_retrykit.operations.batches import run_batches
 from celery_retrykit.operations.requeue import Requeuer
-from django_retrykit.models import FailedJob
+from django_retrykit.models import BatchMember, FailedJob, StoredBatch
 from tests import tasks
 from tests.support import ledger, servers
 
@@ -88,3 +89,12 @@ def test_a_row_of_a_newer_format_is_left_alone(local, key):
         with pytest.raises(RequeueError, match="Upgrade retrykit"):
             action()
     assert FailedJob.objects.get().status == "failed"
+
+
+def test_a_batch_that_names_a_queue(local, key):
+    tasks.play.apply((key, ["giveup"]))
+    data = json.loads((SAMPLES.parent / "2/batch.json").read_text())
+    StoredBatch.objects.create(id="moved", revision=1, status="running", created=data["created"], data=data)
+    BatchMember.objects.create(batch_id="moved", job=FailedJob.objects.get(), generation=0)
+    run_batches(local.runtime)
+    assert FailedJob.objects.values_list("status", "queue").get() == ("requeued", "other")
