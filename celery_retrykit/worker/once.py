@@ -64,7 +64,8 @@ class Marks:
     def _tick(self) -> float:
         running, counters, patience = list(self.running), self.runtime.counters, self.runtime.broker.patience
         for request in running:
-            if patience and time.time() - (request.time_start or time.time()) > patience:
+            is_long = patience and time.time() - (request.time_start or time.time()) > patience
+            if is_long or request.can_vanish:
                 request.hand_over()
         if running or self.ended:
             self._busy_at = time.monotonic()
@@ -116,10 +117,18 @@ class OnceRequest(RetryRequest):
             if not (self.arrival.redelivered or self.arrival.is_resent):
                 self.marks.ended.pop(self.mark, None)  # of an earlier job that was sent just like this one
         super().on_accepted(*args, **kwargs)
+        if self.can_vanish and not self.arrival.redelivered:  # which may yet turn out to be a duplicate
+            self.hand_over()
+
+    @property
+    def can_vanish(self) -> bool:
+        """Were the worker to die, the broker might drop the message as expired, and leave no trace of the run."""
+        return self.writes.runtime.broker.drops_expired and bool(self.message.properties.get("expiration"))
 
     def hand_over(self, then: Callable[[], object] = lambda: None) -> None:
         """Acknowledge the message before its run has ended, and leave a watcher in its place."""
         if self._is_watched or not self.mark:
+            then()
             return
         self._is_watched = True
         outgoing = watcher(

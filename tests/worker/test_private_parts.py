@@ -43,7 +43,8 @@ def test_a_part_that_has_moved_is_named_and_can_be_done_without(make_site, monke
     owner, part = MOVES[name]
     with make_site() as site:
         assert problems(site.app) == []
-        (monkeypatch.setitem if owner is Panel.data else monkeypatch.setattr)(owner, part, lambda *_: None)
+        replace = monkeypatch.setitem if owner is Panel.data else monkeypatch.setattr
+        replace(owner, part, lambda task: (task.Request, task.headers))  # all that another patch asks of it
         (problem,) = map(str, problems(site.app))
     assert problem.startswith(f"Patch {name!r}: does not fit Celery 5.")
     assert (f"add {name!r} to DISABLE" in problem) == (name in OPTIONAL)

@@ -48,6 +48,8 @@ class Broker:
     is_redis = False
     #: A sender hears that a message was taken only if it asks for confirmation.
     needs_confirms = False
+    #: It drops a message at its `expiration`, unseen.
+    drops_expired = False
     default_visibility_timeout: float | None = None
     #: A running job's message can stay unacknowledged for this many seconds at least. None if there is no limit.
     patience: float | None = None

@@ -17,7 +17,7 @@ from celery_retrykit.messages.routes import (
 
 
 class RabbitMQ(Broker):
-    is_tested = needs_confirms = True
+    is_tested = needs_confirms = drops_expired = True
     patience = (
         300.0  # its `consumer_timeout` is 30 minutes by default, and counts the wait in the prefetch too
     )
