@@ -5,13 +5,14 @@ from functools import partial
 
 from celery import Celery, Task
 
+from celery_retrykit.caller.choice import is_in_use
 from celery_retrykit.execution.cover import cover_of, obstacle_to
 from celery_retrykit.jobs.signatures import is_celerys_own, is_retry_task, signature_of
 from celery_retrykit.policy.durations import in_words
 from celery_retrykit.policy.errors import PolicyError, blame, suggest
 from celery_retrykit.policy.guards import GUARDS
 from celery_retrykit.runtime import HOW_TO_STORE, Runtime, get_runtime
-from celery_retrykit.settings import matches
+from celery_retrykit.settings import django_settings, matches
 from celery_retrykit.task.options import HANDLERS, check_handler, is_a_policy, refuse_conflicts
 from celery_retrykit.task.protection import protected_tasks
 from celery_retrykit.worker import patches
@@ -28,6 +29,7 @@ def problems(app: Celery) -> list[PolicyError]:
     checks += [
         partial(_check_plain_task, runtime, task) for task in app.tasks.values() if not is_retry_task(task)
     ]
+    checks += [partial(_check_outbox_option, task) for task in app.tasks.values()]
     for check in checks + [partial(_check_task, runtime, task) for task in tasks]:
         try:
             check()
@@ -44,9 +46,16 @@ def _check_stores(runtime: Runtime) -> None:
         ("PARKING", settings.PARKING == "database"),
         ("DATABASE", settings.DATABASE),
         ("MAIL_ADMINS", settings.MAIL_ADMINS),
+        ("OUTBOX", is_in_use(runtime)),
     ):
         if runtime.database is None and is_set:
             raise PolicyError("this needs 'django_retrykit' in INSTALLED_APPS.", key, "RETRYKIT")
+
+
+def _check_outbox_option(task: Task) -> None:
+    options = vars(type(task))
+    if "__wrapped__" in options and type(own := options.get("outbox")) in (str, int):
+        raise PolicyError(f"write True or False, not {own!r}.", "outbox", f"Task {task.name!r}")
 
 
 def _check_plain_task(runtime: Runtime, task: Task) -> None:
@@ -67,7 +76,7 @@ def doubts(app: Celery) -> list[tuple[str, str]]:
     names = [name for name in app.tasks if not is_celerys_own(name)]
     found = [
         (f"{key} has {pattern!r}, which matches no task.", _nearest(pattern, names))
-        for key in ("PROTECT", "PROTECT_EXCEPT", "ALIASES")
+        for key in ("PROTECT", "PROTECT_EXCEPT", "OUTBOX", "ALIASES")
         for pattern in (settings.ALIASES.values() if key == "ALIASES" else getattr(settings, key))
         if pattern != "*" and not any(matches(name, [pattern]) for name in names)
     ]
@@ -81,10 +90,24 @@ def doubts(app: Celery) -> list[tuple[str, str]]:
             )
             found.append((f"TASKS[{pattern!r}] matches no RetryTask, and no protected task.", fix))
     found += _dropped_bases(app, protected)
+    found += _outbox_apart(get_runtime(app))
     if (shortest := min((age for _, age in settings.RETENTION if age is not None), default=3600)) < 3600:
         problem = f"RETENTION deletes rows after only {in_words(shortest)}."
         found.append((problem, "A bare number is seconds; for days, write '30d'."))
     return found
+
+
+def _outbox_apart(runtime: Runtime) -> Iterator[tuple[str, str]]:
+    """The outbox can join a transaction only on its own database."""
+    if runtime.database and is_in_use(runtime):
+        alias, databases = runtime.database.alias, django_settings().DATABASES
+        usual = [name for name, each in databases.items() if each.get("ATOMIC_REQUESTS")] or ["default"]
+        if others := [name for name in usual if name != alias]:
+            problem = (
+                f"The outbox is in the database {alias!r}, so it cannot join a transaction on {others[0]!r}. "
+                "A job sent in one is lost if its process dies right after the commit."
+            )
+            yield problem, "Let DATABASE name the one database on which requests open their transactions."
 
 
 def _nearest(pattern: str, names: list[str]) -> str:
@@ -120,13 +143,18 @@ def _check_task(runtime: Runtime, task: Task) -> None:
         raise PolicyError(f"there is nowhere to store its failures. {HOW_TO_STORE}{otherwise}", owner=owner)
     if policy.on_crash == "give_up" and runtime.counters is None:
         raise PolicyError(f"there is nowhere to mark its starts. {HOW_TO_STORE}", "on_crash", owner)
-    if guard := next((kind for kind in GUARDS if getattr(policy, kind)), None):
-        if runtime.redis is None:
-            raise PolicyError(
-                "guards are shared through Redis. Set REDIS_URL in retrykit's settings.", guard, owner
-            )
+    if policy.unique:
+        if hasattr(task, "durable_signature"):
+            raise PolicyError("a durable function is called, not sent. Use idempotency.", "unique", owner)
+        if runtime.unique_keys is None:
+            raise PolicyError(f"there is nowhere to keep its keys. {HOW_TO_STORE}", "unique", owner)
+    if policy.has_guards or policy.unique:
         with blame(owner):
             policy.check_keys(signature_of(task))
+    if runtime.redis is None and (guard := next((kind for kind in GUARDS if getattr(policy, kind)), None)):
+        raise PolicyError(
+            "guards are shared through Redis. Set REDIS_URL in retrykit's settings.", guard, owner
+        )
     queues = runtime.app.amqp.queues
     if policy.retry_queue and policy.retry_queue not in queues and not queues.create_missing:
         raise PolicyError(

@@ -12,7 +12,7 @@ from celery_retrykit.checks import doubts, problems
 from celery_retrykit.execution.cover import cover_of
 from celery_retrykit.jobs import dispatcher
 from celery_retrykit.log import error_line
-from celery_retrykit.operations.backlog import measure_backlog
+from celery_retrykit.operations.backlog import measure_backlog, measure_unsent
 from celery_retrykit.policy.durations import in_words
 from celery_retrykit.runtime import Runtime, get_runtime
 from celery_retrykit.stores import redis_client
@@ -23,6 +23,8 @@ RECOMMENDED_VISIBILITY = 60
 _SHORTEST_VISIBILITY = 3
 _LONGEST_VISIBILITY = 600
 _OVERDUE = 30.0
+#: A healthy send passes through the outbox in less.
+_UNSENT_FOR = 1.0
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ def examine(app: Celery) -> list[Finding]:
         "the broker": _broker,
         "Redis": _redis,
         "the database": _database,
+        "the outbox": _outbox,
         "the stores": _backlog,
     }
     findings = [Finding("warning", *doubt) for doubt in doubts(app)]
@@ -156,6 +159,17 @@ def _database(runtime: Runtime) -> Iterator[Finding]:
     if runtime.database and (missing := runtime.database.unapplied_migrations()):
         problem = f"Migrations are missing ({', '.join(missing)}), so no row can be written."
         yield Finding("danger", problem, f"Run: manage.py migrate --database {runtime.database.alias}")
+
+
+def _outbox(runtime: Runtime) -> Iterator[Finding]:
+    if runtime.database is None or runtime.database.unapplied_migrations():
+        return
+    if (unsent := measure_unsent(runtime)) and (age := time.time() - unsent.since) > _UNSENT_FOR:
+        problem = (
+            f"The outbox has {unsent.jobs:,} unsent job{'s' * (unsent.jobs > 1)}, for up to {in_words(age)}."
+        )
+        fix = "See that the broker is up, and that a worker or a dispatcher is running."
+        yield Finding("danger" if age > _OVERDUE else "warning", problem, fix)
 
 
 def _backlog(runtime: Runtime) -> Iterator[Finding]:

@@ -78,4 +78,4 @@ class Health:
 
 
 def _has_hung(error: Exception, started: float) -> bool:
-    return time.monotonic() - started > _SLOW and is_outage(error)
+    return isinstance(error, NotAnswering) or (time.monotonic() - started > _SLOW and is_outage(error))

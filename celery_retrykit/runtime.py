@@ -16,11 +16,13 @@ from celery_retrykit.settings import Settings, get_settings
 from celery_retrykit.stores import redis_client
 from celery_retrykit.stores.batches import BatchStore
 from celery_retrykit.stores.failures import FailureStore
-from celery_retrykit.stores.parking import Counters, ParkingStore
+from celery_retrykit.stores.parking import Counters, Outbox, ParkingStore
 from celery_retrykit.stores.redis_batches import RedisBatches
 from celery_retrykit.stores.redis_counters import RedisCounters
 from celery_retrykit.stores.redis_failures import RedisFailures
 from celery_retrykit.stores.redis_parking import RedisParking
+from celery_retrykit.stores.redis_unique import RedisUniqueKeys
+from celery_retrykit.stores.unique import UniqueKeys
 
 
 class Database(Protocol):
@@ -36,6 +38,10 @@ class Database(Protocol):
     def counters(self) -> Counters: ...
     @property
     def batches(self) -> BatchStore: ...
+    @property
+    def outbox(self) -> Outbox: ...
+    @property
+    def unique_keys(self) -> UniqueKeys: ...
 
     #: For the console's chart. Does no I/O.
     count_retry: Callable[[], None]
@@ -128,6 +134,12 @@ class Runtime:
         if self.database and (self.settings.PARKING == "database" or not self.redis):
             return self.database.counters
         return RedisCounters(self.redis, self.prefix) if self.redis else None
+
+    @cached_property
+    def unique_keys(self) -> UniqueKeys | None:
+        if self.database:
+            return self.database.unique_keys
+        return RedisUniqueKeys(self.redis_parking, self.prefix) if self.redis_parking else None
 
     @cached_property
     def redis_guards(self) -> RedisGuards | None:

@@ -77,6 +77,7 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 class Settings(Model):
     PROTECT: Annotated[Names, BeforeValidator(_to_choice)] = ()
     PROTECT_EXCEPT: Names = ()
+    OUTBOX: Annotated[Names, BeforeValidator(_to_choice)] = ()
     ALIASES: Annotated[dict[Name, Name], AfterValidator(_resolved)] = {}
     POLICIES: dict[Name, Any] = {}
     TASKS: dict[Name, Any] = {}

@@ -3,6 +3,7 @@
 from contextvars import ContextVar
 from typing import Any
 
+import django
 from celery import Celery, current_app
 from django.conf import settings
 from django.core.checks import CheckMessage, Error, Warning
@@ -18,8 +19,20 @@ def import_tasks(app: Celery) -> None:
     token = _importing.set(True)
     try:
         app.loader.import_default_modules()
+        find_django_tasks()
     finally:
         _importing.reset(token)
+
+
+def find_django_tasks() -> None:
+    backends = getattr(settings, "TASKS", {}) if django.VERSION >= (6, 0) else {}
+    if any(not each["BACKEND"].startswith("django.") for each in backends.values()):
+        from django.tasks import task_backends
+
+        from django_retrykit.task_api.backend import CeleryBackend, find_functions
+
+        if any(isinstance(backend, CeleryBackend) for backend in task_backends.all()):
+            find_functions()
 
 
 def check_retrykit(**_: Any) -> list[CheckMessage]:

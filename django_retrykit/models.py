@@ -13,6 +13,7 @@ from celery_retrykit.runtime import get_runtime
 from celery_retrykit.settings import get_settings
 from celery_retrykit.stores.failures import ROW_FORMAT, Status
 from celery_retrykit.stores.parking import PARKED_FORMAT
+from celery_retrykit.stores.unique import UNIQUE_FORMAT
 
 #: The most rows that are requeued inside the call.
 AT_ONCE = 1000
@@ -209,10 +210,40 @@ class ParkedJob(models.Model):
     message = models.BinaryField()
     #: Stands for the job's queue. The first release parks jobs without one.
     lane = models.CharField(max_length=8, null=True)
+    #: For a message in the outbox: when the broker should have had it.
+    unsent_since = models.FloatField(null=True)
 
     class Meta:
         default_permissions = ()
-        indexes = (models.Index(fields=("lane", "due"), name="retrykit_by_lane"),)
+        indexes = (
+            models.Index(fields=("lane", "due"), name="retrykit_by_lane"),
+            models.Index(fields=("unsent_since",), name="retrykit_unsent"),
+        )
+
+
+class UniqueKey(models.Model):
+    key = models.CharField(max_length=32, primary_key=True)
+    job = models.CharField(max_length=32)
+    task_id = models.TextField()
+    token = models.CharField(max_length=32)
+    expires = models.FloatField(db_index=True)
+    format_version = models.PositiveSmallIntegerField(default=UNIQUE_FORMAT)
+
+    class Meta:
+        default_permissions = ()
+
+
+class TaskRecord(models.Model):
+    """What Django's tasks API can be asked about one job."""
+
+    id = models.CharField(max_length=64, primary_key=True)
+    changed = models.FloatField(db_index=True)
+    is_finished = models.BooleanField(default=False)
+    #: JSON with its format version, as text, since PostgreSQL's own type refuses some of it.
+    data = models.TextField()
+
+    class Meta:
+        default_permissions = ()
 
 
 class Mark(models.Model):

@@ -16,7 +16,7 @@ from celery_retrykit.cli.output import (
     user,
 )
 from celery_retrykit.operations import drain as draining
-from celery_retrykit.operations.waiting import waiting_jobs
+from celery_retrykit.operations.waiting import WaitingJob, waiting_jobs
 from celery_retrykit.runtime import get_runtime
 
 
@@ -61,19 +61,26 @@ def waiting(
     elif as_json:
         say_json(
             [
-                {name: getattr(job, name) for name in ("task_id", "task_name", "why", "due_at")}
+                {
+                    name: getattr(job, name)
+                    for name in ("task_id", "task_name", "why", "due_at", "unsent_since")
+                }
                 for job in found
             ]
         )
     elif found:
         say_table(
             ("TASK ID", "TASK", "WHY", "DUE"),
-            ((j.task_id, j.task_name, j.why, from_now(j.due_at)) for j in found),
+            ((j.task_id, j.task_name, _why(j), from_now(j.due_at)) for j in found),
         )
     else:
         say("No job is parked.")
     if next(matching, None):
         say(f"More jobs match than these {len(found)}. Raise --limit to reach them.", err=True)
+
+
+def _why(job: WaitingJob) -> str:
+    return f"unsent since {from_now(job.unsent_since)}" if job.unsent_since else job.why
 
 
 @click.command()

@@ -113,7 +113,7 @@ class Executor:
 
     def skipped(self) -> Outcome:
         """The outcome if Celery has not called the task, as for an `Ignore` in `before_start`."""
-        return Deferred(row=leftovers.carried_row(self.job))
+        return Deferred(row=leftovers.carried_row(self.job) or self._close_row(Status.RESOLVED))
 
     def ask_for_retry(self, asked: AskedRetry) -> None:
         """Note a `self.retry()`. It takes effect once the body is left, however that happens."""
@@ -256,8 +256,9 @@ class Executor:
         return LeftToCelery(signal=signal, row=row, batch=self.job.header.batch)
 
     def _close_row(self, status: Status) -> RowChange | None:
-        """Only a requeued job has a row to close."""
-        return RowChange(Ending(status=status), self.job.header) if self.job.header.generation else None
+        """Only a requeued job has a row to close, and a unique one a key to free."""
+        header = self.job.header
+        return RowChange(Ending(status=status), header) if header.generation or header.unique else None
 
     def _state(self) -> str:
         try:

@@ -11,6 +11,7 @@ from celery import Task
 from celery_retrykit.capture import rebuild
 from celery_retrykit.execution.cover import Cover, cover_of
 from celery_retrykit.guards.script import GuardState
+from celery_retrykit.jobs.outbox import Letter
 from celery_retrykit.jobs.sending import Outgoing
 from celery_retrykit.jobs.signatures import is_retry_task
 from celery_retrykit.messages.envelope import Envelope
@@ -32,6 +33,8 @@ class Mode:
     send: Callable[[Outgoing], object] | None
     #: Guards can hold the job, and its row is committed by itself, later if need be.
     in_worker: bool = False
+    #: Keeps a message that Celery sends once the attempt is over, such as a chain's next step. It never raises.
+    send_step: Callable[[Letter], object] | None = None
     #: False where a failure goes to the caller as an exception, in place of a row.
     keeps_failures: bool = True
     #: Runs a function once the attempt's work is final.

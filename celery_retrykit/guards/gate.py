@@ -35,7 +35,7 @@ class Gate:
         for guard in KINDS:
             if (spec := getattr(context.policy, guard.kind)) is None or guard.kind not in states:
                 continue
-            key = key_text(guard.key_for(_key_value(spec, signature, args, kwargs), context.task_id))
+            key = key_text(guard.key_for(key_value(spec, signature, args, kwargs), context.task_id))
             shown = key and _shown(key, spec, context, redactor)
             name = spec.name or context.task_name
             self.guards.append(guard(states[guard.kind], spec, applicant, name, key, shown))
@@ -59,7 +59,7 @@ def key_text(value: object) -> str | None:
     return None if value is None else str(value)
 
 
-def _key_value(
+def key_value(
     spec: GuardSpec, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> object:
     if not isinstance(spec.key, str):

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from celery_retrykit.capture import capture, digest
-from celery_retrykit.jobs import outbox, refusals, revocations, rows
+from celery_retrykit.jobs import owed, refusals, revocations, rows
 from celery_retrykit.jobs.sending import drop
 from celery_retrykit.log import warn_rarely
 from celery_retrykit.messages.brokers.base import BrokerUnavailable
@@ -133,7 +133,7 @@ class UnsentRequeues:
         sent = 0
         for job_id in runtime.need_failures().unsent(time.time(), BATCH):
             try:
-                outbox.send_owed(runtime, job_id)
+                owed.send_owed(runtime, job_id)
                 sent += 1
             except Exception as error:
                 warn_rarely("Cannot send a requeued job; it will be tried again", error)

@@ -1,100 +1,83 @@
-"""Sending the message that a row owes the broker. The row is its own outbox.
-
-A requeue changes the row's status and sets `send_at`. Whoever moves `send_at` forward holds the lease, sends the
-message and clears it. If that process dies, a dispatcher takes the next lease.
-"""
+"""The outbox: a job's first message is parked, published by its sender, and removed. Failing that, it comes due."""
 
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
-from uuid import uuid4
 
-from celery_retrykit.capture import ErrorText
-from celery_retrykit.jobs import revocations, rows
-from celery_retrykit.messages.brokers.base import Unroutable
-from celery_retrykit.messages.envelope import Envelope, NewerFormat, UnreadableMessage
-from celery_retrykit.messages.header import tie
-from celery_retrykit.messages.publisher import announce
-from celery_retrykit.messages.work import Report, ResultToReport
+from celery_retrykit.jobs.sending import Outgoing
+from celery_retrykit.log import warn_rarely
+from celery_retrykit.messages.recorder import Recorder
+from celery_retrykit.messages.routes import Route, route_through
 from celery_retrykit.runtime import Runtime
-from celery_retrykit.stores.failures import ROW_FORMAT, Row, Status
+from celery_retrykit.stores.parking import Parked
 
-_LEASE = 30.0
-_RESEND_AFTER = 2.0
+UNSENT = "unsent"
+#: For this long a message is left to its sender.
+_GRACE = 2.0
+#: The seconds for which a sender waits for a ping, and for a publish that follows an answered one.
+_PING_WITHIN, _PUBLISH_WITHIN = 0.6, 0.8
+_TURN = 0.05
 
-
-def publish(runtime: Runtime, envelope: Envelope) -> None:
-    published = announce(
-        envelope.with_headers()
-    )  # a copy: the job keeps the headers, and the trace, that it had
-    runtime.publisher.publish(envelope)
-    published()
+HandOver = Callable[[Sequence[Parked], Callable[[], int]], None]
 
 
-def send_owed(runtime: Runtime, job_id: str, deliver: Callable[[Runtime, Envelope], None] = publish) -> None:
-    """Send the message that a row owes the broker, unless someone else holds the lease."""
-    store, now = runtime.need_failures(), time.time()
+@dataclass(frozen=True, slots=True)
+class Letter(Outgoing):
+    """A message as its sender made it, ETA and all. With any other `why` than UNSENT, it stays parked until due."""
 
-    def lease(row: Row) -> Row | None:
-        mine = row.send_at is not None and row.send_at <= now and row.format_version <= ROW_FORMAT
-        return replace(row, send_at=now + _LEASE) if mine else None
+    why: str = UNSENT
+    delayed: Route | None = None
+    declare: Sequence[Any] = ()
 
-    def settle(*events: dict[str, Any], **changes: Any) -> None:
-        def step(row: Row) -> Row | None:
-            return rows.with_events(row, *events, **changes) if row.send_at == now + _LEASE else None
+    @classmethod
+    def recorded(cls, recorder: Recorder) -> "Letter":
+        app, envelope = recorder.app, recorder.envelope
+        assert envelope
+        if recorder.delayed:  # it has lost its exchange, which is needed should it be parked
+            key = envelope.route.routing_key
+            if queue := next((q for q in list(app.amqp.queues.values()) if q.routing_key == key), None):
+                envelope = replace(envelope, route=route_through(app, queue.exchange.name, key))
+        due = envelope.time_in("eta", app.timezone) or 0
+        return cls(envelope, due, delayed=recorder.delayed, declare=recorder.declare)
 
-        rows.change(store, job_id, step)
+    def publish(self, runtime: Runtime) -> None:
+        envelope = replace(self.envelope, route=self.delayed) if self.delayed else self.envelope
+        runtime.publisher.publish(envelope, None, self.declare)
 
-    if (row := rows.change(store, job_id, lease)) is None:
-        return
+    def to_park(self, runtime: Runtime) -> tuple[Parked, float]:
+        """And for how long. A dispatcher sends a message with no ETA, so it must not have this one any sooner."""
+        parked = self.parked(runtime.codec)
+        if self.why != UNSENT:
+            return parked, self.wait
+        return replace(parked, unsent_since=max(time.time(), self.due)), max(self.wait, _GRACE)
+
+
+def publish_promptly(runtime: Runtime, letters: Sequence[Letter]) -> int:
+    """How many of the first letters the broker has taken. No sick broker makes this raise, or take a second."""
+    publisher, pending = runtime.publisher, deque(letters)
+
+    def take_a_turn() -> None:
+        end = time.monotonic() + _TURN
+        while pending and time.monotonic() < end:
+            pending[0].publish(runtime)
+            pending.popleft()
+
     try:
-        envelope = _next_message(runtime, row)
-        deliver(runtime, envelope)
-    except NewerFormat:
-        raise
-    except (UnreadableMessage, Unroutable) as error:
-        status = Status.FAILED if row.status == Status.REQUEUED else row.status
-        settle(rows.event("not_sent", message=str(error)), status=status, send_at=None)
-        raise
-    except Exception:
-        settle(send_at=time.time() + _RESEND_AFTER)
-        raise
-    settle(send_at=None)
+        # A publish that hangs may still arrive, beside the copy in the outbox. A ping that hangs is harmless.
+        publisher.within(_PING_WITHIN, publisher.ping)
+        while pending:
+            publisher.within(_PUBLISH_WITHIN, take_a_turn)
+    except Exception as error:
+        warn_rarely("Cannot send a job now; it waits in the outbox", error)
+    return len(letters) - len(pending)
 
 
-def _next_message(runtime: Runtime, row: Row) -> Envelope:
-    store = runtime.need_failures()
-    envelope = runtime.codec.load(store.message(row.job_id))
-    work = None
-    if row.status == Status.DISCARDED:
-        work = ResultToReport(report=Report(error=ErrorText(row.exception_type, row.exception_message)))
-    elif revocations.revoked(runtime, [envelope.task_id]):  # workers would drop it under that id
-        state, task_id = envelope.header(), str(uuid4())
-        envelope = envelope.with_headers(state.but(task=tie(task_id)), id=task_id)
-        envelope = replace(envelope, properties={**envelope.properties, "correlation_id": task_id})
-        renamed = rows.event("renamed", old_task_id=row.task_id)
-        rows.change(
-            store,
-            row.job_id,
-            lambda row: rows.with_events(row, renamed, task_id=task_id),
-            runtime.codec.dump(envelope),
-        )
-    else:
-        _forget_results(runtime, envelope, [envelope.task_id, *row.linked_ids])
-    batch = next(
-        (event.get("batch") for event in reversed(row.history) if event["event"] == "requeued"), None
-    )
-    header = envelope.header().afresh(
-        job=row.job_id, generation=row.generation, work=work, batch=None if work else batch
-    )
-    return envelope.with_headers(header, retries=0, expires=None, eta=None)
-
-
-def _forget_results(runtime: Runtime, envelope: Envelope, task_ids: list[str]) -> None:
-    """So that whoever waits for the result waits for the new run."""
-    backend = (runtime.task_named(envelope.task_name) or runtime.app).backend
-    with suppress(NotImplementedError):
-        for task_id in filter(None, task_ids):
-            backend.forget(task_id)
+def send_parked(runtime: Runtime, hand_over: HandOver, jobs: Sequence[tuple[Letter, Parked]]) -> None:
+    try:
+        letters, parked = zip(*jobs, strict=True)
+        hand_over(parked, partial(publish_promptly, runtime, letters))
+    except Exception as error:
+        warn_rarely("Cannot take a job from the outbox; a dispatcher will send it", error)

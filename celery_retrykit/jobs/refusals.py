@@ -11,6 +11,7 @@ from celery_retrykit.jobs import rows
 from celery_retrykit.log import error_line, logger, warn_rarely
 from celery_retrykit.messages.brokers.base import BrokerUnavailable, Unroutable
 from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
+from celery_retrykit.messages.publisher import BackendUnavailable
 from celery_retrykit.messages.work import CrashToJudge, Ending
 from celery_retrykit.policy.decision import Reason
 from celery_retrykit.runtime import Runtime
@@ -42,6 +43,9 @@ def publish(runtime: Runtime, envelope: Envelope) -> bool:
         runtime.publisher.publish(envelope)
     except BrokerUnavailable:
         raise
+    except BackendUnavailable as error:
+        warn_rarely("The result backend is down; a chord waits for it", error)
+        return False
     except Exception as error:
         is_route = isinstance(error, Unroutable)
         has_waited = _refused_for(route if is_route else envelope.task_id, now) >= PATIENCE

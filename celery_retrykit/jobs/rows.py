@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from celery_retrykit.capture import TRACEBACK_LIMIT, ErrorText, digest, type_of
+from celery_retrykit.jobs import unique_keys
 from celery_retrykit.jobs.signatures import own_secret_names, parameters_of
 from celery_retrykit.log import warn_rarely
 from celery_retrykit.messages.envelope import Envelope
@@ -53,8 +54,9 @@ def change(
 
 
 def record(runtime: Runtime, envelope: Envelope, ending: Ending) -> None:
-    """Write down how a job ended. Repeating this changes nothing."""
+    """Write down how a job ended, and free its unique key. Repeating this changes nothing."""
     store, header = runtime.need_failures(), envelope.header()
+    unique_keys.free(runtime, header)
     if ending.error is None:
         closed = event(ending.status)
         _end_requeue(store, header, lambda row: with_events(row, closed, status=ending.status, send_at=None))
@@ -95,7 +97,8 @@ def _save_failure(store: FailureStore, header: Header, new: Row, message: bytes,
 
 
 def reopen(runtime: Runtime, header: Header, by: str = "") -> None:
-    """Show a requeued job as failed again, because its run was cancelled."""
+    """For a job that was cancelled: free its unique key and, if it was requeued, show it as failed again."""
+    unique_keys.free(runtime, header)
     if header.generation and runtime.failures:
         cancelled = event("cancelled", by=by)
         _end_requeue(

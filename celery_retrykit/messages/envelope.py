@@ -10,7 +10,7 @@ from celery.utils.saferepr import saferepr
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu import serialization
 
-from celery_retrykit.messages.header import HEADER, Header
+from celery_retrykit.messages.header import HEADER, Header, tie
 from celery_retrykit.messages.routes import Route
 
 PROPERTIES = (
@@ -117,6 +117,11 @@ class Envelope:
         if header:
             headers[HEADER] = header.dump()
         return replace(self, headers={**self.headers, **headers})
+
+    def renamed(self, task_id: str) -> "Envelope":
+        """The same job under another task id."""
+        envelope = self.with_headers(self.header().but(task=tie(task_id)), id=task_id)
+        return replace(envelope, properties={**self.properties, "correlation_id": task_id})
 
     def payload(self, trusted: bool = False) -> tuple[list[Any], dict[str, Any], dict[str, Any]]:
         """A fresh copy of the arguments, keyword arguments and workflow.

@@ -20,6 +20,11 @@ HEADER_FORMAT = 1
 STATE_LIMIT = 16 * 1024
 
 
+class UniqueKey(HeaderPart):
+    key: str
+    ttl: float
+
+
 class Header(HeaderPart):
     v: int = HEADER_FORMAT
     job: Annotated[str, Field(pattern=r"^[0-9A-Za-z]{1,32}$", default_factory=lambda: uuid4().hex)]
@@ -55,6 +60,12 @@ class Header(HeaderPart):
     is_doubtful: bool = False
     #: It was handed back to the broker to wait there, and is not to be parked again.
     is_drained: bool = False
+    #: It went through the outbox, which may send it twice.
+    is_outboxed: bool = False
+    #: The key that the job holds until it ends.
+    unique: UniqueKey | None = None
+    #: By group id, what the result backend could not be told when this message was made. It must be told first.
+    chord_sizes: dict[str, int] | None = None
     work: Annotated[Work | None, Field(alias="verdict")] = None
 
     @classmethod
@@ -90,7 +101,7 @@ class Header(HeaderPart):
         """For a requeue: the same job and state, with no attempts behind it."""
         kept = {"v": self.v, "job": self.job, "task": self.task, "state": self.state}
         return Header.model_validate((self.model_extra or {}) | kept).but(
-            sent_as=self.sent_as, is_plain=self.is_plain, **fields
+            sent_as=self.sent_as, is_plain=self.is_plain, unique=self.unique, **fields
         )
 
 

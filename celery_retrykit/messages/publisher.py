@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from datetime import UTC, datetime, timedelta
@@ -11,17 +11,25 @@ from typing import Any
 
 from celery import Celery, signals
 from kombu import Producer
+from kombu.common import maybe_declare
 
 from celery_retrykit.health import Health
 from celery_retrykit.messages.brokers import broker_of
 from celery_retrykit.messages.brokers.base import TIMEOUT, Broker, BrokerUnavailable, Unroutable
 from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
+from celery_retrykit.messages.header import HEADER
 from celery_retrykit.messages.routes import narrowed
 from celery_retrykit.outages import is_outage
+from celery_retrykit.threads import Threads
 
 _POOL_LIMIT = 10
 #: A pooled connection that has died fails sooner than this.
 _AT_ONCE = 0.5
+_BACKEND_DEADLINE = 0.25
+
+
+class BackendUnavailable(ConnectionError):
+    """A chord's last member waits until the result backend knows how many there are."""
 
 
 class Publisher:
@@ -30,7 +38,10 @@ class Publisher:
     def __init__(self, app: Celery) -> None:
         self.app = app
         self._pools: dict[int, Any] = {}
-        self._health = Health("the broker", lambda: self._on_a_channel(self.broker.ping))
+        self._health = Health("the broker", self.ping)
+        self._promptness = Health("the broker", self.ping)
+        self._backend_health = Health("the result backend", lambda: app.backend.client.ping())
+        self._threads = Threads("publishing")
         #: Called with the channel before each publish. A worker puts one of its patches here.
         self.prepare_channel: Callable[[Any], None] = lambda channel: None
 
@@ -38,13 +49,31 @@ class Publisher:
     def broker(self) -> Broker:
         return broker_of(self.app)
 
-    def publish(self, envelope: Envelope, wait: float = 0.0) -> None:
-        """Send the envelope, to run in `wait` seconds. Raises unless it is known to be in a queue."""
-        headers = {**envelope.headers, "eta": eta_in(wait)}
+    def ping(self) -> None:
+        self._on_a_channel(self.broker.ping)
+
+    def within(self, deadline: float, use_the_broker: Callable[[], object]) -> None:
+        """For a caller that cannot wait. Once the broker has been too slow, this raises at once until it answers."""
+        self._promptness.call(self._threads.run, deadline, use_the_broker)
+
+    def set_chord_size(self, group_id: str, size: int) -> None:
+        try:
+            set_size = partial(self.app.backend.set_chord_size, group_id, size)
+            self._backend_health.call(self._threads.run, _BACKEND_DEADLINE, set_size)
+        except Exception as error:
+            raise BackendUnavailable(str(error)) from error
+
+    def publish(self, envelope: Envelope, wait: float | None = 0.0, declare: Sequence[Any] = ()) -> None:
+        """Send the envelope, to run in `wait` seconds or else at its own ETA. Raises unless it is in a queue."""
+        if '"chord_sizes"' in str(envelope.headers.get(HEADER)):
+            for group_id, size in ((header := envelope.header()).chord_sizes or {}).items():
+                self.set_chord_size(group_id, size)
+            envelope = envelope.with_headers(header.but(chord_sizes=None))
+        headers = envelope.headers | ({} if wait is None else {"eta": eta_in(wait)})
         if (name := envelope.name_on_the_wire) != envelope.task_name:
             headers["task"] = name
         try:
-            self._health.call(self._on_a_channel, partial(self._put, envelope, headers))
+            self._health.call(self._on_a_channel, partial(self._put, envelope, headers, declare))
         except Exception as error:
             if is_outage(error) and not isinstance(error, BrokerUnavailable):
                 raise BrokerUnavailable(str(error) or type(error).__name__) from error
@@ -83,7 +112,9 @@ class Publisher:
                 raise BrokerUnavailable(str(error)) from error
             raise
 
-    def _put(self, envelope: Envelope, headers: dict[str, Any], channel: Any) -> None:
+    def _put(self, envelope: Envelope, headers: dict[str, Any], declare: Sequence[Any], channel: Any) -> None:
+        for entity in declare:
+            maybe_declare(entity, channel)
         route = narrowed(self.app, envelope.route)
         publish = partial(
             Producer(channel, auto_declare=False).publish,

@@ -5,7 +5,7 @@ from typing import Any
 from celery import Celery
 
 from celery_retrykit.messages.envelope import Envelope, encode
-from celery_retrykit.messages.routes import as_first_sent, route_through
+from celery_retrykit.messages.routes import Route, as_first_sent, route_through
 
 #: How to publish, and what only a delivery has. RabbitMQ would drop a message unseen at its `expiration`.
 _NOT_PROPERTIES = {
@@ -21,9 +21,13 @@ _NOT_PROPERTIES = {
 
 class Recorder:
     envelope: Envelope | None = None
+    #: The address of Celery's own delayed delivery, which is right only if the message is published soon.
+    delayed: Route | None = None
 
     def __init__(self, app: Celery, connection: Any) -> None:
         self.app, self.connection = app, connection
+        #: The queues that Celery would have declared first.
+        self.declare: list[Any] = []
 
     def publish(
         self,
@@ -46,6 +50,9 @@ class Recorder:
             for name, value in options.items()
             if name not in _NOT_PROPERTIES and isinstance(value, str | int | float)
         }
-        address = as_first_sent(getattr(exchange, "name", exchange) or "", routing_key or "")
-        route = route_through(self.app, *address)
+        address = getattr(exchange, "name", exchange) or "", routing_key or ""
+        route = route_through(self.app, *as_first_sent(*address))
+        if as_first_sent(*address) != address:
+            self.delayed = route.but(exchange=address[0], routing_key=address[1], kind="exchange")
+        self.declare += options.get("declare") or ()
         self.envelope = Envelope(data, content_type, encoding, headers, properties, route, compression)

@@ -20,3 +20,16 @@ def measure_backlog(runtime: Runtime) -> Backlog:
     soonest = [job.due for store in runtime.parking if (job := next(store.waiting(), None))]
     lateness = max([0.0, *(time.time() - due for due in soonest)])
     return Backlog(max(sum(store.count() for store in runtime.parking) - held, 0), held, lateness)
+
+
+class Unsent(NamedTuple):
+    """What is in the outbox, and should be on the broker."""
+
+    jobs: int
+    #: When the oldest was sent, in seconds since the epoch.
+    since: float
+
+
+def measure_unsent(runtime: Runtime) -> Unsent | None:
+    jobs, since = runtime.database.outbox.unsent() if runtime.database else (0, None)
+    return None if since is None else Unsent(jobs, since)

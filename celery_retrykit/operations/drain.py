@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from celery_retrykit.jobs import outbox, revocations, rows
+from celery_retrykit.jobs import owed, revocations, rows
 from celery_retrykit.log import error_line, logger
 from celery_retrykit.messages.brokers.base import Unroutable
 from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
@@ -41,7 +41,7 @@ def drain(runtime: Runtime, by: str = "", dry_run: bool = False) -> Drained:
             drained.left["A dispatcher has them just now, or a worker has parked them since."] += rest
     while not dry_run and runtime.failures and (job_ids := runtime.failures.unsent(time.time(), 100)):
         for job_id in job_ids:
-            outbox.send_owed(runtime, job_id)
+            owed.send_owed(runtime, job_id)
         if runtime.failures.unsent(time.time(), 100) == job_ids:  # of a later format
             break
     if not dry_run:

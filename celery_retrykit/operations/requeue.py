@@ -8,7 +8,7 @@ from typing import Any
 from kombu.exceptions import EncodeError
 
 from celery_retrykit.jobs import rows
-from celery_retrykit.jobs.outbox import publish, send_owed
+from celery_retrykit.jobs.owed import publish, send_owed
 from celery_retrykit.log import error_line, warn_rarely
 from celery_retrykit.messages.brokers.base import Unroutable
 from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
@@ -123,9 +123,10 @@ class Requeuer:
             raise RequeueError(f"The arguments cannot be changed. {error}") from error
         if misfit := new.misfit():
             raise RequeueError(f"The arguments do not fit {row.task_name}: {misfit}.")
-        return self.runtime.codec.dump(new.envelope), [
-            one_line(name, 100) for name in old.changed_in(new)[:50]
-        ]
+        changed, edited = [one_line(name, 100) for name in old.changed_in(new)[:50]], new.envelope
+        if changed and (header := edited.header()).unique:  # its key stood for the old arguments
+            edited = edited.with_headers(header.but(unique=None))
+        return self.runtime.codec.dump(edited), changed
 
 
 def _check_format(row: Row) -> None:

@@ -1,6 +1,7 @@
 """Parked jobs, for code that wants to list them, run them now or cancel them."""
 
 import heapq
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -21,11 +22,13 @@ class WaitingJob:
     task_id: str
     task_name: str
     due_at: datetime
-    #: "scheduled", "retry", "snooze", "outage", "running", or the guard that holds it;
+    #: "unsent", "scheduled", "retry", "snooze", "outage", "running", or the guard that holds it;
     #: then `due_at` is when it would give up.
     why: str
     key: str = field(repr=False)
     _kit: Runtime = field(repr=False, compare=False)
+    #: For a job in the outbox: since when the broker should have had it.
+    unsent_since: datetime | None = None
 
     @property
     def is_held(self) -> bool:
@@ -45,9 +48,9 @@ def waiting_jobs(task: str | None = None, app: Celery | None = None) -> Iterator
     runtime = get_runtime(app)
     for job in heapq.merge(*(store.waiting() for store in runtime.parking), key=lambda job: job.due):
         if task is None or fnmatchcase(job.task_name, task):
-            yield WaitingJob(
-                job.task_id, job.task_name, datetime.fromtimestamp(job.due, UTC), job.why, job.key, runtime
-            )
+            due, since = datetime.fromtimestamp(job.due, UTC), job.unsent_since
+            unsent_since = datetime.fromtimestamp(since, UTC) if since and since <= time.time() else None
+            yield WaitingJob(job.task_id, job.task_name, due, job.why, job.key, runtime, unsent_since)
 
 
 def run_now(runtime: Runtime, key: str) -> Parked | None:

@@ -83,6 +83,10 @@ def _rest(policy: RetryPolicy) -> Iterator[str]:
         yield f"gives up at crash {policy.max_crashes}"
     if policy.max_hold != _DEFAULT.max_hold:
         yield f"is held or snoozed for at most {in_words(policy.max_hold)}"
+    if unique := policy.unique:
+        key = "its arguments" if unique.key is None else _name(unique.key)
+        second = "is dropped" if unique.on_conflict == "drop" else "replaces one that waits for its countdown"
+        yield f"is unique by {key} for up to {in_words(unique.ttl)}, and a second send {second}"
     if guards := [kind for kind in GUARDS if getattr(policy, kind)]:
         yield f"guarded by {'/'.join(guards)}"
 

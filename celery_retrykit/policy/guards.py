@@ -1,16 +1,19 @@
-"""What a policy says about the four guards. The guards themselves are in celery_retrykit.guards."""
+"""What a policy says about uniqueness and the four guards, which are in celery_retrykit.guards."""
 
 import inspect
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from celery_retrykit.policy.durations import Duration
 from celery_retrykit.policy.errors import PolicyError, blame, brief, suggest
-from celery_retrykit.policy.model import Count, Model, Name, NotBool
+from celery_retrykit.policy.model import Count, Model, Name, NotBool, one_of
 from celery_retrykit.policy.references import Function, load_function
 
 GUARDS = ("idempotency", "concurrency", "breaker", "budget")
+
+#: The fields of a policy that have a `key`.
+KEYED = (*GUARDS, "unique")
 
 #: True turns a guard on with its defaults, and False turns it off.
 Switch = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
@@ -70,3 +73,17 @@ class ConcurrencySpec(GuardSpec):
 
 class IdempotencySpec(GuardSpec):
     ttl: Annotated[Duration, Field(gt=0)] = 86400.0
+
+
+class UniqueSpec(GuardSpec):
+    """It acts where a job is sent, and not where it runs. With no `key`, all the arguments are the key."""
+
+    ttl: Annotated[Duration, Field(gt=0)] = 3600.0
+    on_conflict: Annotated[str, one_of("drop", "replace")] = "drop"
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(**{"ttl" if name == "for" else name: value for name, value in fields.items()})
+
+    @classmethod
+    def advise(cls, key: str, value: object) -> str:
+        return suggest(key, ["for", *cls.model_fields])

@@ -1,11 +1,13 @@
 """Named policies, and which task has which."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
 from celery_retrykit.policy.backoff import Backoff, kind_of
 from celery_retrykit.policy.errors import PolicyError, blame, brief, suggest
+from celery_retrykit.policy.guards import UniqueSpec
 from celery_retrykit.policy.model import Model, keywords
 from celery_retrykit.policy.retry_policy import WORKER_ONLY, RetryPolicy
 
@@ -22,6 +24,7 @@ class Registry:
         self.policies = {DEFAULT: {}, **policies}
         self.tasks = tasks
         self._named: dict[str, RetryPolicy] = {}
+        self._unique: dict[str, tuple[object, UniqueSpec | None]] = {}
         self._by_task: dict[str, tuple[object, RetryPolicy]] = {}
 
     def named(self, name: str) -> RetryPolicy:
@@ -50,6 +53,17 @@ class Registry:
         if cached is None or cached[0] is not own:
             with blame(f"Task {task_name!r}"):
                 cached = self._by_task[task_name] = own, self.resolve(self.choice_for(task_name, own))
+        return cached[1]
+
+    def unique_for(self, task_name: str, own: PolicyLike | None) -> UniqueSpec | None:
+        """For a sender, which may be unable to import what the rest of the policy names."""
+        cached = self._unique.get(task_name)
+        if cached is None or cached[0] is not own:
+            written = None
+            with suppress(PolicyError):  # no worker starts with such a policy
+                written = self._fields(self.choice_for(task_name, own), (), False).get("unique")
+            with blame(f"Task {task_name!r}"):
+                cached = self._unique[task_name] = own, RetryPolicy(unique=written).loaded().unique
         return cached[1]
 
     def problems(self) -> list[PolicyError]:

@@ -12,11 +12,13 @@ from celery_retrykit.policy.durations import Duration, DurationLike
 from celery_retrykit.policy.errors import PolicyError, blame, brief
 from celery_retrykit.policy.guards import (
     GUARDS,
+    KEYED,
     BreakerSpec,
     BudgetSpec,
     ConcurrencySpec,
     IdempotencySpec,
     Switch,
+    UniqueSpec,
 )
 from celery_retrykit.policy.http import Statuses, StatusesLike
 from celery_retrykit.policy.model import Count, Listed, Model, Name, Names, one_of
@@ -42,6 +44,7 @@ WORKER_ONLY = (
     "hold_chord",
     "concurrency",
     "idempotency",
+    "unique",
 )
 
 _RuleLike = Rule | Mapping[str, Any]
@@ -84,6 +87,7 @@ class RetryPolicy(Model):
     budget: Annotated[BudgetSpec | None, Switch] = None
     concurrency: Annotated[ConcurrencySpec | None, Switch] = None
     idempotency: Annotated[IdempotencySpec | None, Switch] = None
+    unique: Annotated[UniqueSpec | None, Switch] = None
     listeners: Listeners = ()
     redact: Names = ()
 
@@ -115,6 +119,7 @@ class RetryPolicy(Model):
             budget: BudgetSpec | _GuardLike = None,
             concurrency: ConcurrencySpec | _GuardLike = None,
             idempotency: IdempotencySpec | _GuardLike = None,
+            unique: UniqueSpec | _GuardLike = None,
             listeners: object = (),
             redact: str | Iterable[str] = (),
         ) -> None: ...
@@ -149,7 +154,7 @@ class RetryPolicy(Model):
 
     def check_keys(self, signature: Signature) -> None:
         """Refuse a guard's `key` that names none of these arguments."""
-        for kind in GUARDS:
+        for kind in KEYED:
             if spec := getattr(self, kind):
                 with blame(key=kind):
                     spec.check_key(signature)
@@ -163,7 +168,7 @@ class RetryPolicy(Model):
                     fields[key] = tuple(map(load_exception, value))
                 elif key in ("retry_if", "retry_on_result"):
                     fields[key] = value and load_unary(value)
-                elif key == "backoff" or key in GUARDS:
+                elif key == "backoff" or key in KEYED:
                     fields[key] = value and value.loaded()
                 elif key == "rules":
                     fields[key] = tuple(rule.loaded() for rule in value)

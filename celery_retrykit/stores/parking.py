@@ -1,6 +1,6 @@
 """The parking store, where long waits are spent, and the short-lived counters kept beside it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 from uuid import uuid4
@@ -23,6 +23,8 @@ class Parked:
     message: bytes = field(default=b"", repr=False)
     #: Seconds since the epoch, set by the store.
     due: float = 0.0
+    #: For a message in the outbox: when the broker should have had it.
+    unsent_since: float | None = None
     #: Differs each time that the key is parked, so that a slow dispatcher cannot remove the next wait.
     token: str = field(default_factory=lambda: uuid4().hex, repr=False)
 
@@ -53,6 +55,16 @@ class ParkingStore(Protocol):
         """The jobs that nobody has leased, soonest first, without their messages."""
 
     def count(self) -> int: ...
+
+
+class Outbox(Protocol):
+    """Parked jobs that their sender means to publish itself, in the store that joins its transaction."""
+
+    def hand_over(self, jobs: Sequence[Parked], publish: Callable[[], int]) -> None:
+        """Remove as many of the first jobs as `publish` says it sent. It is not called if a dispatcher has any."""
+
+    def unsent(self) -> tuple[int, float | None]:
+        """How many there are, and since when the oldest is."""
 
 
 class Counters(Protocol):

@@ -7,6 +7,7 @@ from celery import Celery, Task, signals
 from celery.exceptions import Retry
 from celery.result import EagerResult
 
+from celery_retrykit.caller import sends
 from celery_retrykit.execution.run import active_run
 from celery_retrykit.jobs.signatures import is_retry_task
 from celery_retrykit.messages.header import HEADER, first_header
@@ -51,6 +52,7 @@ class RetryTask(Task):  # type: ignore[misc]
         if is_retry_task(cls):
             _names.add(cls.name or app.gen_task_name(cls.__name__, cls.__module__))
         install(app)
+        sends.intercept()
 
     def retry(
         self,
@@ -72,11 +74,14 @@ class RetryTask(Task):  # type: ignore[misc]
         """Run every attempt here and now, with no waits."""
         return eager.apply(self, super().apply, args, kwargs, *positional, **options)
 
-    def delay_on_commit(self, /, *args: Any, **kwargs: Any) -> None:
-        """Send the task when Django's current transaction commits."""
-        self.apply_async_on_commit(args, kwargs)
+    def delay_on_commit(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Send the task when Django's current transaction commits. With the outbox, it returns the AsyncResult."""
+        return self.apply_async_on_commit(args, kwargs)
 
-    def apply_async_on_commit(self, *args: Any, **kwargs: Any) -> None:
+    def apply_async_on_commit(self, *args: Any, **kwargs: Any) -> Any:
+        return sends.on_commit(self, self._apply_async_later, self.apply_async, args, kwargs)
+
+    def _apply_async_later(self, *args: Any, **kwargs: Any) -> None:
         from django.db import transaction
 
         transaction.on_commit(functools.partial(self.apply_async, *args, **kwargs))

@@ -11,6 +11,7 @@ from uuid import uuid4
 from celery import shared_task
 from celery.exceptions import Retry
 
+from celery_retrykit.caller.transactions import after_commit, savepoints
 from celery_retrykit.execution.job import Job, Mode
 from celery_retrykit.execution.local import run_locally
 from celery_retrykit.execution.outcomes import GaveUp, LeftToCelery
@@ -33,7 +34,6 @@ from celery_retrykit.task.durable_types import (
     TakesSelf,
 )
 from celery_retrykit.task.hand_off import hand_off
-from celery_retrykit.task.transactions import after_commit, savepoints
 
 P = ParamSpec("P")
 S = TypeVar("S")

@@ -5,12 +5,14 @@ The `celery` command imports this package, as one of its plugins. Nothing here a
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial, wraps
+from functools import cache, partial
 from typing import Any
 
 from celery import Celery, Task, signals
 from celery._state import connect_on_app_finalize
 
+from celery_retrykit.caller import sends
+from celery_retrykit.caller.wrapping import wrap
 from celery_retrykit.execution.cover import cover_of
 from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.settings import get_settings
@@ -27,6 +29,8 @@ def follow_settings(app: Celery) -> None:
     with suppress(PolicyError):  # a worker, the checks and the doctor report it
         if get_settings(app).TASKS:
             _let_policies_in()
+        if get_settings(app).TASKS or get_settings(app).OUTBOX:
+            sends.intercept()
 
 
 def _worker_starts(sender: Any, **_: Any) -> None:
@@ -49,15 +53,12 @@ def _let_policies_in() -> None:
 
 
 def _wrap(name: str, by_policy: Callable[..., Any]) -> None:
-    own = getattr(Task, name)
+    def around(task: Task, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return (
+            by_policy(task, own, *args, **kwargs) if _is_plain_with_a_policy(task) else own(*args, **kwargs)
+        )
 
-    @wraps(own)
-    def method(task: Task, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_plain_with_a_policy(task):
-            return by_policy(task, partial(own, task), *args, **kwargs)
-        return own(task, *args, **kwargs)
-
-    setattr(Task, name, method)
+    wrap(Task, name, around)
 
 
 def _is_plain_with_a_policy(task: Task) -> bool:

@@ -65,7 +65,7 @@ def mark_of(envelope: Envelope, header: Header | None) -> tuple[str, bool]:
     """A key that every copy of one message has, parked or not, and whether retrykit has sent this copy."""
     eta, progress, is_resent = envelope.headers.get("eta"), "", False
     if header:
-        job = header.job if header.started or header.generation else None
+        job = header.job if header.started or header.generation or header.is_outboxed else None
         if any(steps := (job, header.generation, header.held_since, header.not_before)):
             progress = str(steps)
         if is_resent := bool(progress or header.eta or header.is_doubtful):

@@ -38,13 +38,14 @@ def begin(job: Job, arrival: Arrival) -> Job | None:
     return replace(job, lost_runs=starts) if starts == most else job
 
 
-def end(runtime: Runtime, arrival: Arrival, is_done: bool) -> None:
+def end(runtime: Runtime, arrival: Arrival, is_done: bool, has_gone_on: bool) -> None:
     """Remember a run that ended. One that outlasts RabbitMQ's patience is never acknowledged, and comes back."""
     if not is_done:
         forget_starts(runtime, arrival)
         return
     # A message with no job id cannot be told from the next with its task id; its starts go on counting.
-    if runtime.counters and Header.is_of(arrival.raw_header, arrival.envelope.task_id):
+    # A step of a canvas has an id of its own.
+    if runtime.counters and (has_gone_on or Header.is_of(arrival.raw_header, arrival.envelope.task_id)):
         try:
             runtime.counters.bump(arrival.counter("done"), _DONE_TTL)
         except Exception as error:

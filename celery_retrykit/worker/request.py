@@ -16,6 +16,7 @@ from celery.worker.request import Request
 
 from celery_retrykit.capture import ErrorText, digest, message_of, rebuild, type_of
 from celery_retrykit.jobs import revocations, rows
+from celery_retrykit.jobs.outbox import UNSENT
 from celery_retrykit.jobs.sending import Outgoing, send
 from celery_retrykit.log import logger, warn_rarely
 from celery_retrykit.messages.header import HEADER, Header
@@ -143,7 +144,7 @@ class RetryRequest(Request):  # type: ignore[misc]
     def _on_error(self, error: BaseException, report: Callable[[], object], return_ok: bool) -> None:
         """`report` does what Celery would. `return_ok` says that the child has lived to tell of the error."""
         if isinstance(error, Unsent):
-            self._owe(partial(send, self.writes.runtime, error.args[0]), self.acknowledge, delay=0.5)
+            self._owe_all(list(error.args))
         elif isinstance(error, Reject) and error.requeue:
             self._owe(lambda: None, partial(self.reject, requeue=True), delay=_REJECT_DELAY)
         elif isinstance(error, Abandon):
@@ -217,6 +218,17 @@ class RetryRequest(Request):  # type: ignore[misc]
             self.writes.run(pending)
         state.task_ready(self)
 
+    def _owe_all(self, unsent: list[Outgoing]) -> None:
+        def send_all() -> None:
+            while unsent:
+                send(self.writes.runtime, unsent[0])
+                del unsent[0]
+
+        # A second run would make the job's own next message again, but perhaps not a chord's body.
+        comes_back = self._comes_back() and all(each.why != UNSENT for each in unsent)
+        self.writes.keep(PendingWrite(send_all, self.acknowledge, self.message, comes_back=comes_back), 0.5)
+        state.task_ready(self)
+
     def _comes_back(self) -> bool:
         """Whether the job runs again if the broker takes its message back."""
         return True
@@ -237,7 +249,7 @@ class RetryRequest(Request):  # type: ignore[misc]
 
     def _reopen_row(self) -> None:
         runtime, header = self.writes.runtime, self.arrival.envelope.header()
-        if header.generation:
+        if header.generation or header.unique:
             self.writes.keep(
                 PendingWrite(partial(revocations.remember, runtime, self.id, state.REVOKE_EXPIRES))
             )

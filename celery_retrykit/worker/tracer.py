@@ -23,6 +23,7 @@ from celery.exceptions import (
     WorkerTerminate,
 )
 
+from celery_retrykit.caller import sends
 from celery_retrykit.capture import capture, message_of, type_of
 from celery_retrykit.execution.cover import cover_of
 from celery_retrykit.execution.job import Job, Mode
@@ -34,12 +35,13 @@ from celery_retrykit.messages.work import ResultToReport
 from celery_retrykit.runtime import Runtime, get_runtime
 from celery_retrykit.worker import own_retries, redelivery, reporting, sigterm, start_marks
 from celery_retrykit.worker.arrival import ARRIVAL, Arrival
+from celery_retrykit.worker.next_steps import NextSteps
 from celery_retrykit.worker.redelivery import Abandon
 from celery_retrykit.worker.start_marks import NotToRun, Unmarked
 
 
 class Unsent(Exception):
-    """To the main process: send this before you acknowledge. Its argument is an Outgoing."""
+    """To the main process: send these before you acknowledge. Each argument is an Outgoing."""
 
 
 class Crashed(Exception):
@@ -51,6 +53,7 @@ class Tracer:
         self.task, self.trace = task, trace
         self.has_on_retry = bool(task_has_custom(task, "on_retry"))
         self.stores_results = not isinstance(task.backend, DisabledBackend)
+        sends.intercept()
         if not cover_of(task).has_policy:
             own_retries.catch(task.app)
 
@@ -77,9 +80,11 @@ class Tracer:
     def _handle(self, arrival: Arrival, call: tuple[Any, ...]) -> Any:
         runtime = get_runtime(self.task.app).detached
         is_heard = self.has_on_retry or self.stores_results or signals.task_retry.receivers
+        steps = NextSteps(runtime)
         mode = Mode(
             guards=runtime.guards,
             send=partial(_send, runtime),
+            send_step=steps.send,
             in_worker=True,
             reads_tracebacks=bool(is_heard or arrival.reads_tracebacks),
         )
@@ -98,11 +103,14 @@ class Tracer:
         try:
             run.perform(call_task)
         except Unsent as unsent:
-            answer = _answer(unsent)
+            steps.unsent += unsent.args
+        if steps.unsent:
+            answer = _answer(Unsent(*steps.unsent))
         answer = answer or _answer(Ignore())
-        if counts_starts:
+        # RabbitMQ delivers the message again if it has gone away meanwhile.
+        if counts_starts or (steps.met_an_outage and not arrival.mark):
             is_safe = not (answer.info and isinstance(answer.info.retval, Unsent | Reject))
-            redelivery.end(runtime, arrival, is_done=is_safe and run.executor.has_begun)
+            redelivery.end(runtime, arrival, is_safe and run.executor.has_begun, steps.met_an_outage)
         return answer
 
     def _trace(self, run: Run, call: tuple[Any, ...]) -> tuple[Any, CeleryFailed | None]:

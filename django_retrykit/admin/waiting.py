@@ -8,7 +8,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
 from celery_retrykit.log import error_line
 from celery_retrykit.operations import breakers, waiting
-from celery_retrykit.operations.backlog import measure_backlog
+from celery_retrykit.operations.backlog import measure_backlog, measure_unsent
 from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.text import one_line
@@ -29,8 +29,9 @@ def jobs_view(site: AdminSite, request: HttpRequest) -> HttpResponse:
     words, page = request.GET.get("q", "").strip(), request.GET.get("page", "")
     number = min(max(int(page), 1), _MOST_PAGES) if page.isdecimal() and len(page) < 9 else 1
     troubles: list[str] = []
-    jobs, backlog = [], None
+    jobs, backlog, unsent = [], None, None
     with pages.reaching("the waiting jobs", troubles):
+        unsent = measure_unsent(get_runtime())
         backlog = measure_backlog(get_runtime())
         soonest = islice(waiting.waiting_jobs(), _SEARCHED)
         found = (
@@ -44,6 +45,7 @@ def jobs_view(site: AdminSite, request: HttpRequest) -> HttpResponse:
         "Waiting",
         troubles=troubles,
         backlog=backlog,
+        unsent=unsent,
         jobs=jobs[:_PER_PAGE],
         words=words,
         searched=_SEARCHED if words and backlog and backlog.waiting + backlog.held > _SEARCHED else None,

@@ -11,14 +11,17 @@ from django.db.migrations.executor import MigrationExecutor
 
 from celery_retrykit.policy.errors import PolicyError, suggest
 from celery_retrykit.settings import Settings
+from celery_retrykit.threads import Threads
 from django_retrykit import alerts
 from django_retrykit.models import FailedJob
 from django_retrykit.stores.batches import DatabaseBatches
 from django_retrykit.stores.counters import DatabaseCounters
-from django_retrykit.stores.detached import Detached, Threads
+from django_retrykit.stores.detached import Detached
 from django_retrykit.stores.failures import DatabaseFailures
 from django_retrykit.stores.parking import DatabaseParking
+from django_retrykit.stores.records import DatabaseRecords
 from django_retrykit.stores.statistics import Statistics
+from django_retrykit.stores.unique import DatabaseUniqueKeys
 
 
 class DjangoDatabase:
@@ -38,13 +41,17 @@ class DjangoDatabase:
         self.count_retry = self.statistics.count_retry
         self.failures = DatabaseFailures(alias, self.statistics)
         self.batches = DatabaseBatches(alias)
-        self.parking = DatabaseParking(alias)
+        self.parking = self.outbox = DatabaseParking(alias)
+        self.unique_keys = self._own_keys = DatabaseUniqueKeys(self.parking)
+        self.records = self._own_records = DatabaseRecords(alias, settings.RETENTION.resolved)
         self.counters = DatabaseCounters(alias)
-        self._threads = Threads(self.closer)
+        self._threads = Threads("database", self.closer)
 
     def duties(self) -> dict[str, Callable[[], float]]:
         return {
             "statistics": self.statistics.flush,
+            "unique keys": self._own_keys.prune,
+            "task results": self._own_records.prune,
             "alerts": partial(alerts.announce, self.alias, self.by_mail),
         }
 
@@ -53,6 +60,9 @@ class DjangoDatabase:
         names = {
             "failures": "failed jobs",
             "parking": "parked jobs",
+            "outbox": "unsent jobs",
+            "unique_keys": "unique keys",
+            "records": "task results",
             "counters": "counters",
             "batches": "batches",
         }

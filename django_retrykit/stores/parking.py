@@ -2,20 +2,20 @@
 
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, zip_longest
 from typing import Any
 from uuid import uuid4
 
-from django.db import connections
-from django.db.models import Q, QuerySet
+from django.db import connections, transaction
+from django.db.models import Count, Min, Q, QuerySet
 from django.db.models.functions import Length
 
 from celery_retrykit.stores.parking import LEASE_BYTES, Parked
 from django_retrykit.models import ParkedJob
 
-_LABELS = ("key", "token", "task_id", "task_name", "why", "due")
+_LABELS = ("key", "token", "task_id", "task_name", "why", "due", "unsent_since")
 _PAGE = 500
 
 
@@ -86,6 +86,24 @@ class DatabaseParking:
     def count(self) -> int:
         return self._jobs.count()
 
+    def hand_over(self, jobs: Sequence[Parked], publish: Callable[[], int]) -> None:
+        # The removal comes first, and its locks keep dispatchers away. It is committed once the broker has the jobs.
+        with transaction.atomic(self.alias):
+            sent = publish() if self.withdraw(jobs) == len(jobs) else 0
+            transaction.set_rollback(sent < len(jobs), self.alias)
+        if 0 < sent < len(jobs):
+            self.remove(jobs[:sent])
+
+    def withdraw(self, jobs: Sequence[Parked]) -> int:
+        """Remove those that no dispatcher has leased, and say how many that is."""
+        return self._current(jobs).filter(lease="").delete()[0]
+
+    def unsent(self) -> tuple[int, float | None]:
+        found = self._jobs.filter(unsent_since__lte=time.time()).aggregate(
+            count=Count("unsent_since"), oldest=Min("unsent_since")
+        )
+        return found["count"], found["oldest"]
+
     def _unleased(self) -> QuerySet[ParkedJob]:
         return self._jobs.filter(Q(lease="") | Q(due__lte=time.time()))
 
@@ -94,8 +112,14 @@ class DatabaseParking:
 
     def _take(self, free: QuerySet[ParkedJob], keys: list[str], seconds: float) -> list[Parked]:
         lease = uuid4().hex
-        if not free.filter(key__in=keys).update(lease=lease, due=time.time() + seconds):
-            return []
+        wanted = free.filter(key__in=keys)
+        with transaction.atomic(self.alias):
+            if connections[self.alias].features.has_select_for_update_skip_locked:
+                # A sender has locked those that it is publishing or replacing, perhaps for its whole transaction.
+                unlocked = wanted.select_for_update(skip_locked=True).values_list("key", flat=True)
+                wanted = free.filter(key__in=list(unlocked))
+            if not wanted.update(lease=lease, due=time.time() + seconds):
+                return []
         taken = {
             job["key"]: job
             for job in self._jobs.filter(key__in=keys, lease=lease).values(*_LABELS, "message")

@@ -94,7 +94,9 @@ class Site:
             runtimes.use_database(None)
         self.app = project.build(self.config)
         self.app.set_default()
-        if consumer := getattr(self.app.backend, "result_consumer", None):
+        if not self.config.get("subscribes") and (
+            consumer := getattr(self.app.backend, "result_consumer", None)
+        ):
             # Celery subscribes to each result, and spends 20 s on each that outlives its Redis.
             self.app.backend.on_task_call = consumer.cancel_for = lambda *_: None
         self._undo.callback(self._close)

@@ -65,7 +65,9 @@ def test_a_run_that_outlives_its_connection_is_neither_repeated_nor_failed(make_
         ledger.write(f"{key}.open")
         assert [site.ended(result) for result in results] == ["done"] * 2
         with site.app.connection_for_write() as fresh:
-            site.until(lambda: not any(site.app.control.inspect(limit=1, connection=fresh).scheduled().values()))
+            site.until(
+                lambda: not any(site.app.control.inspect(limit=1, connection=fresh).scheduled().values())
+            )
         assert (ledger.count(key), ledger.count(f"{key}2"), site.rows()) == (1, 2, [])
 
 

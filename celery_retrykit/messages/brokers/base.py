@@ -1,5 +1,6 @@
 """What a broker can do, and how a message is put on it."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -74,6 +75,10 @@ class Broker:
     def eta_is_safe(self, wait: float) -> bool:
         """Whether a worker can hold a message for this long, with no duplicate and no stall."""
         return self.visibility_timeout is None or wait < self.visibility_timeout
+
+    def priority_for(self, urgency: float) -> int:
+        """A message's priority, given -1 for the last in line, 0 for the usual and 1 for the first."""
+        return 5 + math.ceil(4 * urgency) if urgency > 0 else 5 + math.floor(5 * urgency)
 
     def route_of(self, name: str) -> Route:
         """The way back to the queue that has delivered a message."""

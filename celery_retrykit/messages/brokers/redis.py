@@ -24,6 +24,10 @@ class Redis(Broker):
         is_cluster = "cluster" in type(self.connection.transport).__module__
         return not is_cluster and bool(self.connection.transport_options.get("ack_emulation", True))
 
+    def priority_for(self, urgency: float) -> int:
+        """kombu keeps four lists for a queue, and reads the lowest first."""
+        return 0 if urgency >= 0.5 else 3 if urgency > 0 else 6 if urgency == 0 else 9
+
     def route_of(self, name: str) -> Route:
         queue = self.app.amqp.queues.get(name)
         if queue and any(exchange.type == "fanout" for exchange, _ in bindings(queue)):

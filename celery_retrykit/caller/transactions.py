@@ -24,6 +24,15 @@ def open_transactions() -> list[str]:
     ]
 
 
+def is_only_a_test() -> bool:
+    """Whether no transaction is open but a TestCase's own, which never commits."""
+    if not (aliases := open_transactions()):
+        return True
+    from django.db import connections
+
+    return all(block._from_testcase for alias in aliases for block in connections[alias].atomic_blocks)  # type: ignore[attr-defined]
+
+
 def after_commit(action: Callable[[], None]) -> None:
     """Run it once every open transaction has committed, and never if one rolls back."""
     if not (awaited := set(open_transactions())):

@@ -1,0 +1,58 @@
+"""The results of Django's tasks, as a table."""
+
+import json
+import time
+from typing import Any
+
+from django.db import connections
+from django.db.models import QuerySet
+
+from celery_retrykit.messages.envelope import NewerFormat
+from django_retrykit.models import FailedJob, TaskRecord
+
+RECORD_FORMAT = 1
+_PRUNED_AT_ONCE = 200
+
+
+class DatabaseRecords:
+    def __init__(self, alias: str, kept_for: float | None) -> None:
+        self.alias, self.kept_for = alias, kept_for
+
+    @property
+    def _records(self) -> QuerySet[TaskRecord]:
+        return TaskRecord.objects.using(self.alias)
+
+    def ping(self) -> None:
+        self._records.filter(id="").update(changed=0)
+
+    def get(self, task_id: str) -> dict[str, Any] | None:
+        if (text := self._records.filter(id=task_id).values_list("data", flat=True).first()) is None:
+            return None
+        data: dict[str, Any] = json.loads(text)
+        if (version := data.pop("v")) > RECORD_FORMAT:
+            raise NewerFormat(f"The result was stored in format {version}. Upgrade retrykit to open it.")
+        return data
+
+    def put(self, task_id: str, data: dict[str, Any]) -> None:
+        text, is_finished = json.dumps({"v": RECORD_FORMAT, **data}), data["finished_at"] is not None
+        names_its_key = connections[self.alias].features.supports_update_conflicts_with_target
+        self._records.bulk_create(
+            [TaskRecord(id=task_id, changed=time.time(), is_finished=is_finished, data=text)],
+            update_conflicts=True,
+            update_fields=["changed", "is_finished", "data"],
+            unique_fields=["id"] if names_its_key else None,
+        )
+
+    def forget(self, task_id: str) -> None:
+        self._records.filter(id=task_id).delete()
+
+    def prune(self) -> float:
+        """A dispatcher's duty. A result stays for as long as its job has a row."""
+        if self.kept_for is None:
+            return 3600.0
+        old = self._records.filter(is_finished=True, changed__lte=time.time() - self.kept_for)
+        ids = list(old.values_list("id", flat=True)[:_PRUNED_AT_ONCE])
+        rows = FailedJob.objects.using(self.alias).filter(task_id__in=ids)
+        old.filter(id__in=list(rows.values_list("task_id", flat=True))).update(changed=time.time())
+        old.filter(id__in=ids).delete()
+        return 0.2 if len(ids) == _PRUNED_AT_ONCE else max(min(self.kept_for, 60.0), 1.0)

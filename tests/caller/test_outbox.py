@@ -1,0 +1,245 @@
+"""The sender's side of the outbox, with real servers and no worker."""
+
+import asyncio
+import gc
+import time
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+import pytest
+from celery import chord, group, signals
+from django.db import connection, connections, transaction
+from django.test import TestCase
+from django.test.utils import CaptureQueriesContext
+from kombu.exceptions import OperationalError
+
+from celery_retrykit import waiting_jobs
+from celery_retrykit.checks import doubts, problems
+from celery_retrykit.doctor import examine
+from celery_retrykit.jobs.dispatcher import dispatch_due
+from tests import sent_tasks as sent
+from tests.support import ledger, servers
+from tests.support.needs import until
+from tests.support.site import sqlite
+
+ON = {"retrykit": {"OUTBOX": True}}
+
+
+class Rollback(Exception):
+    pass
+
+
+@pytest.fixture(params=["sqlite", "postgresql", "mariadb"])
+def site(make_site, request):
+    with make_site("redis", request.param, **ON) as site:
+        yield site
+
+
+def unsent(site):
+    return site.runtime.database.outbox.unsent()[0]
+
+
+def keys(messages):
+    return [message.payload[0][0] for message in messages]
+
+
+WAYS = {
+    "delay": lambda site, key: sent.note.delay(key),
+    "send_task": lambda site, key: site.app.send_task("sent.note", (key,)),
+    "on commit": lambda site, key: sent.ours.delay_on_commit(key),
+    "signature": lambda site, key: sent.note.s(key).apply_async(),
+    "chain": lambda site, key: (sent.note.s(key) | sent.note.si("next")).delay(),
+    "group": lambda site, key: group([sent.note.s(key)]).delay(),
+    "chord": lambda site, key: chord([sent.note.s(key)])(sent.total.s("body")),
+    "durable": lambda site, key: sent.handed_off(key) or True,
+}
+
+
+def test_what_commits_is_published_then_and_what_rolls_back_never(site, queued):
+    for name, send in WAYS.items():
+        with transaction.atomic():
+            assert send(site, name)
+            with suppress(Rollback), transaction.atomic():
+                send(site, "savepoint")
+                raise Rollback
+            assert (queued(site), unsent(site)) == ([], 1)
+        assert (keys(queued(site)), unsent(site)) == ([name], 0)
+        with suppress(Rollback), transaction.atomic():
+            send(site, "rolled back")
+            raise Rollback
+        assert (queued(site), unsent(site)) == ([], 0)
+
+
+def test_what_a_send_costs(site, queued):
+    def statements(count, block):
+        with CaptureQueriesContext(connection) as queries, block():
+            for number in range(count):
+                sent.note.delay(number)
+        assert keys(queued(site)) == list(range(count))
+        words = [query["sql"].split()[0] for query in queries]
+        return [words.count(word) for word in ("INSERT", "DELETE", "SELECT", "UPDATE")]
+
+    assert statements(3, suppress) == [0, 0, 0, 0]
+    assert statements(1, transaction.atomic) == [1, 1, 0, 0]
+    assert statements(600, transaction.atomic) == [600, 2, 0, 0]
+
+
+def test_a_dispatcher_that_comes_first_is_the_only_one_to_send(site, queued):
+    store = site.runtime.database.parking
+    with transaction.atomic():
+        transaction.on_commit(lambda: leased.append(store.claim(store.keys("")[0], 60)))
+        leased, _ = [], sent.note.delay("first")
+    assert (queued(site), unsent(site)) == ([], 1)
+    store.release(leased, 0)
+    dispatch_due(site.runtime, store)
+    assert (keys(queued(site)), unsent(site)) == (["first"], 0)
+
+
+def test_the_message_and_the_signals_are_those_of_a_direct_send(make_site, queued):
+    def trace(headers, **_):
+        headers["traceparent"] = "00-1"
+        heard.append("before")
+
+    def after(**_):
+        heard.append("after")
+
+    seen, expires = [], datetime.now(UTC) + timedelta(hours=1)
+    options = {"priority": 6, "serializer": "pickle", "compression": "zlib", "headers": {"tenant": "a"}}
+    options |= {"eta": expires - timedelta(minutes=1), "expires": expires, "task_id": "1", "reply_to": "me"}
+    signals.before_task_publish.connect(trace)
+    signals.after_task_publish.connect(after)
+    try:
+        for settings in ({}, ON):
+            with make_site(**settings, conf={"task_routes": {"sent.note": "elsewhere"}}) as site:
+                heard = []
+                with transaction.atomic():
+                    sent.note.apply_async(("key", Decimal("1.10")), **options)
+                (message,) = queued(site, "elsewhere")
+                message.headers.pop("retrykit", None)
+                properties = {
+                    k: v for k, v in message.properties.items() if k not in ("delivery_tag", "expiration")
+                }
+                seen.append((message.body, message.content_type, message.headers, properties, heard))
+    finally:
+        signals.before_task_publish.disconnect(trace)
+        signals.after_task_publish.disconnect(after)
+    assert seen[0] == seen[1]
+
+
+def test_names_globs_and_the_option(make_site, queued):
+    with make_site(retrykit={"OUTBOX": ["sent.n*"]}) as site, transaction.atomic():
+        by_option = site.app.task(name="by.option", outbox=True, shared=False)(ledger.write)
+        for task in (sent.note, by_option, sent.never, sent.ours):
+            task.delay(task.name)
+        group(sent.note.s("member"), sent.ours.s("its fellow")).delay()
+        assert (keys(queued(site)), unsent(site)) == (["sent.never", "sent.ours"], 4)
+
+
+def test_another_broker_is_left_to_celery(make_site):
+    with make_site(**ON) as site, servers.Redis() as other, transaction.atomic():
+        with site.app.connection_for_write(other.url) as elsewhere:
+            sent.note.apply_async(("key",), connection=elsewhere)
+        assert (other.client.llen(site.queue), unsent(site)) == (1, 0)
+
+
+@pytest.mark.parametrize("fault", ["down", "frozen"])
+def test_the_broker_and_the_result_backend_are_out(make_site, queued, fault):
+    async def view():
+        return sent.note.delay("async")
+
+    with servers.Redis() as redis, make_site(redis.url, backend=redis.url, subscribes=True, **ON) as site:
+        earlier = [sent.note.delay("healthy")]
+        assert keys(queued(site)) == ["healthy"]
+        with redis.frozen() if fault == "frozen" else suppress(redis.kill() or Rollback):
+            del earlier
+            gc.collect()
+            for name, send in WAYS.items():
+                send(site, name)
+                with transaction.atomic():
+                    send(site, name)
+            asyncio.run(view())
+            assert unsent(site) == 2 * len(WAYS) + 1
+            assert all(job.unsent_since for job in site.runtime.database.parking.waiting())
+        if fault == "down":
+            redis.start()
+        assert {job.why for job in until(lambda: suppressed(waiting_jobs))} == {"unsent"}
+        until(lambda: any("The outbox has 17 unsent jobs" in f.problem for f in examine(site.app)))
+        until(lambda: dispatch_due(site.runtime, site.runtime.database.parking) and not unsent(site))
+        assert sorted(keys(queued(site))) == sorted([*WAYS, *WAYS, "async"])
+        assert len(redis.client.keys("celery-taskset-meta-*.s")) == 2
+
+
+def suppressed(listing):
+    with suppress(Exception):
+        return list(listing())
+
+
+def test_with_the_database_down_too_the_caller_is_told(make_site):
+    with servers.Redis() as redis, servers.PostgreSQL() as database:
+        with make_site(redis.url, database.database(), **ON):
+            redis.kill()
+            database.kill()
+            with pytest.raises(OperationalError, match="neither the broker nor the outbox"):
+                sent.note.delay("key")
+
+
+def test_an_unsent_job_does_not_run_before_its_countdown(make_site):
+    with servers.Redis() as redis, make_site(redis.url, **ON) as site:
+        redis.kill()
+        sent.note.apply_async(("key",), countdown=3600)
+        (job,) = site.runtime.database.parking.waiting()
+        assert (job.due > time.time() + 3500, unsent(site)) == (True, 0)
+
+
+@pytest.fixture
+def orders(tmp_path):
+    connections.settings["orders"] = connections.configure_settings({"default": sqlite(tmp_path)})["default"]
+    yield "orders"
+    connections["orders"].close()
+    del connections["orders"], connections.settings["orders"]
+
+
+def test_a_transaction_on_another_database(make_site, queued, orders):
+    with make_site(**ON) as site:
+        with suppress(Rollback), transaction.atomic(orders):
+            sent.note.delay("rolled back")
+            raise Rollback
+        with transaction.atomic(orders):
+            sent.note.delay("committed")
+            assert queued(site) == []
+        assert keys(queued(site)) == ["committed"]
+        assert not any("outbox" in problem for problem, _ in doubts(site.app))
+    with make_site(retrykit={"OUTBOX": True, "DATABASE": orders}) as site:
+        assert any("cannot join a transaction on 'default'" in problem for problem, _ in doubts(site.app))
+
+
+def test_it_needs_the_django_app(make_site):
+    with make_site(database=None, **ON) as site:
+        assert any("OUTBOX: this needs 'django_retrykit'" in str(problem) for problem in problems(site.app))
+
+
+def test_in_a_test_case(make_site, queued, key):
+    with make_site(**ON) as site:
+        atomics = TestCase._enter_atomics()
+        sent.note.delay("in setUp")
+        with TestCase.captureOnCommitCallbacks(execute=True):
+            sent.note.delay("captured")
+        assert keys(queued(site)) == ["captured"]
+        site.app.conf.task_always_eager = True
+        assert sent.note.delay(key, 1).get() == 1
+        TestCase._rollback_atomics(atomics)
+
+
+def test_in_eager_mode(make_site, key):
+    with make_site(**ON, conf={"task_always_eager": True}) as site:
+        with suppress(Rollback), transaction.atomic():
+            sent.note.delay(key, "rolled back")
+            group([sent.note.s(key, "rolled back")]).delay()
+            raise Rollback
+        with transaction.atomic():
+            sent.note.delay(key, 1)
+            (sent.note.si(key, 2) | sent.note.si(key, 3)).delay()
+            assert ledger.read(key) == []
+        assert sent.note.delay(key, 4).get() == 4
+        assert ([run["value"] for run in ledger.read(key)], unsent(site)) == ([1, 2, 3, 4], 0)
