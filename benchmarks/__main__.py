@@ -7,7 +7,19 @@ from importlib import import_module
 
 import django
 
-NAMES = ("cpu", "inline", "waiting", "dispatch", "stall", "backlog", "soak", "guards", "console", "incident")
+NAMES = (
+    "cpu",
+    "inline",
+    "waiting",
+    "dispatch",
+    "outbox",
+    "stall",
+    "backlog",
+    "soak",
+    "guards",
+    "console",
+    "incident",
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__, epilog=f"The names: {', '.join(NAMES)}.")

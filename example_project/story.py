@@ -6,7 +6,7 @@ from collections.abc import Callable
 from decimal import Decimal
 
 from partners import Partners
-from shop import tasks
+from shop import tasks, views
 
 from celery_retrykit import breakers
 from django_retrykit.models import FailedJob
@@ -25,8 +25,7 @@ def first_orders() -> None:
     for order in range(5):
         arguments = ("acme", order, PRICE, "EUR", TOKEN)
         tasks.deliver_webhook.apply_async(arguments, task_id=f"order-{order}-webhook")
-    tasks.charge.apply_async((4, Decimal("999.00")), task_id="order-4-charge")
-    tasks.fetch_label.delay(4)
+    views.place_order(4, Decimal("999.00"))
     tasks.quote_shipping(1)
     tasks.tell_accounting(1)
     wait_until(lambda: FailedJob.objects.filter(status="failed").count() >= 2)

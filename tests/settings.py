@@ -49,9 +49,5 @@ DATABASES = {"default": SITE.get("database") or {"ENGINE": "django.db.backends.s
 ADMINS = ["oncall@example.test"] if django.VERSION >= (6, 0) else [("On call", "oncall@example.test")]
 if folder := SITE.get("mail_folder"):
     EMAIL_BACKEND, EMAIL_FILE_PATH = "django.core.mail.backends.filebased.EmailBackend", folder
-if django.VERSION >= (6, 0):
-    TASKS = {
-        "default": {"BACKEND": "django_retrykit.tasks.CeleryBackend", "QUEUES": []},
-        "immediate": {"BACKEND": "django.tasks.backends.immediate.ImmediateBackend"},
-    }
+TASKS = SITE.get("django_tasks", {})
 RETRYKIT = SITE.get("retrykit", {})

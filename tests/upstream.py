@@ -34,17 +34,8 @@ def outcomes(archive, folder, settings):
             "REDIS_HOST": "127.0.0.1",
             "REDIS_PORT": str(redis.port),
         }
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-p",
-            "no:django",
-            "--junitxml",
-            "report.xml",
-            *FILES,
-            *sys.argv[1:],
-        ]
+        options = ["-p", "no:django", "-p", "celery.contrib.pytest", "--junitxml", "report.xml"]
+        command = [sys.executable, "-m", "pytest", *options, *FILES, *sys.argv[1:]]
         subprocess.run(
             command, cwd=root, env=os.environ | env | {"C_FORCE_ROOT": "1"}, stdout=log, stderr=log
         )

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from celery_retrykit.capture import capture, digest
 from celery_retrykit.jobs import owed, refusals, revocations, rows
@@ -17,7 +18,7 @@ from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.failures import Status
 from celery_retrykit.stores.parking import Parked, ParkingStore
 
-BATCH = 100
+BATCH, _PIPELINED_BATCH = 100, 400
 #: A killed dispatcher's batch is sent by another after this long.
 LEASE = 10.0
 _HURRIED = 10
@@ -35,7 +36,7 @@ def is_alive(runtime: Runtime) -> bool:
 
 
 def dispatch_due(runtime: Runtime, store: ParkingStore, poll: float = POLL) -> float:
-    jobs = store.lease(BATCH, LEASE)
+    jobs = store.lease(_PIPELINED_BATCH if runtime.publisher.pipeline else BATCH, LEASE)
     try:
         if jobs:
             _send_leased(runtime, store, jobs)
@@ -62,6 +63,9 @@ def _send_leased(runtime: Runtime, store: ParkingStore, jobs: list[Parked]) -> N
     revoked = _revoked_among(runtime, pending)
     sent: list[Parked] = []
     try:
+        sent += _send_together(runtime, [job for job in pending if job.task_id not in revoked])
+        gone = {job.key for job in sent}
+        pending = [job for job in pending if job.key not in gone]
         while pending and time.monotonic() < deadline:
             if _dispatch(runtime, store, pending[0], pending[0].task_id in revoked):
                 sent.append(pending[0])
@@ -70,6 +74,16 @@ def _send_leased(runtime: Runtime, store: ParkingStore, jobs: list[Parked]) -> N
         store.remove(sent)
         if pending:
             store.release(pending, 0)
+
+
+def _send_together(runtime: Runtime, jobs: list[Parked]) -> list[Parked]:
+    """Those that could be sent in one go. Whatever is the matter with the others is found one by one."""
+    opened = []
+    for job in jobs if runtime.publisher.pipeline and len(jobs) > 1 else ():
+        with suppress(UnreadableMessage):
+            opened.append((job, runtime.codec.load(job.message)))
+    taken = runtime.publisher.publish_together([envelope for _, envelope in opened])
+    return [job for (job, _), is_taken in zip(opened, taken, strict=True) if is_taken]
 
 
 def _revoked_among(runtime: Runtime, jobs: list[Parked]) -> set[str]:

@@ -44,6 +44,8 @@ class Publisher:
         self._threads = Threads("publishing")
         #: Called with the channel before each publish. A worker puts one of its patches here.
         self.prepare_channel: Callable[[Any], None] = lambda channel: None
+        #: The same patch's way to make many publishes on a channel at once. It says which have worked.
+        self.pipeline: Callable[[Any, Sequence[Callable[[], None]]], list[bool]] | None = None
 
     @cached_property
     def broker(self) -> Broker:
@@ -65,22 +67,39 @@ class Publisher:
 
     def publish(self, envelope: Envelope, wait: float | None = 0.0, declare: Sequence[Any] = ()) -> None:
         """Send the envelope, to run in `wait` seconds or else at its own ETA. Raises unless it is in a queue."""
-        if '"chord_sizes"' in str(envelope.headers.get(HEADER)):
+        if _has_chord_sizes(envelope):
             for group_id, size in ((header := envelope.header()).chord_sizes or {}).items():
                 self.set_chord_size(group_id, size)
             envelope = envelope.with_headers(header.but(chord_sizes=None))
-        headers = envelope.headers | ({} if wait is None else {"eta": eta_in(wait)})
-        if (name := envelope.name_on_the_wire) != envelope.task_name:
-            headers["task"] = name
+        headers = _headers(envelope, wait)
+        self._call(partial(self._put, envelope, headers, declare))
+        if self.app.conf.task_send_sent_event and headers.get("task") == envelope.headers.get("task"):
+            with suppress(Exception):  # an event is not worth sending the job twice for
+                self._on_a_channel(partial(self._send_event, envelope, headers))
+
+    def publish_together(self, envelopes: Sequence[Envelope]) -> list[bool]:
+        """Send in one round trip those that need nothing more, to run now, and say which are in their queues."""
+        taken = [False] * len(envelopes)
+        simple = [number for number, envelope in enumerate(envelopes) if _is_simple(envelope)]
+
+        def put_all(channel: Any) -> None:
+            assert self.pipeline
+            self.broker.ping(channel)  # all that is written to a server that hangs may yet arrive
+            puts = [partial(self._put, envelopes[n], _headers(envelopes[n], 0), (), channel) for n in simple]
+            for number, is_taken in zip(simple, self.pipeline(channel, puts), strict=True):
+                taken[number] = is_taken
+
+        if self.pipeline and len(simple) > 1 and not self.app.conf.task_send_sent_event:
+            self._call(put_all)
+        return taken
+
+    def _call(self, use: Callable[[Any], None]) -> None:
         try:
-            self._health.call(self._on_a_channel, partial(self._put, envelope, headers, declare))
+            self._health.call(self._on_a_channel, use)
         except Exception as error:
             if is_outage(error) and not isinstance(error, BrokerUnavailable):
                 raise BrokerUnavailable(str(error) or type(error).__name__) from error
             raise
-        if self.app.conf.task_send_sent_event and name == envelope.task_name:
-            with suppress(Exception):  # an event is not worth sending the job twice for
-                self._on_a_channel(partial(self._send_event, envelope, headers))
 
     def _on_a_channel(self, use: Callable[[Any], None]) -> None:
         pid = os.getpid()  # a forked process must not use its parent's sockets
@@ -143,6 +162,21 @@ class Publisher:
     @cached_property
     def _events(self) -> Any:
         return self.app.events.Dispatcher(enabled=False, buffer_while_offline=False)
+
+
+def _headers(envelope: Envelope, wait: float | None) -> dict[str, Any]:
+    headers = envelope.headers | ({} if wait is None else {"eta": eta_in(wait)})
+    if (name := envelope.name_on_the_wire) != envelope.task_name:
+        headers["task"] = name
+    return headers
+
+
+def _has_chord_sizes(envelope: Envelope) -> bool:
+    return '"chord_sizes"' in str(envelope.headers.get(HEADER))
+
+
+def _is_simple(envelope: Envelope) -> bool:
+    return not (envelope.route.exchange or envelope.route.kind or _has_chord_sizes(envelope))
 
 
 def eta_in(wait: float) -> str | None:

@@ -75,8 +75,8 @@ PATCHES = (
     Patch(
         "redis-client",
         "redis_client",
-        "Keeps one Redis client for each channel, because kombu makes one for each command",
-        "each retry and each acknowledgement costs more CPU",
+        "Keeps one Redis client for each channel, and pipelines a backlog; kombu makes one for each command",
+        "each retry and each acknowledgement costs more CPU, and a backlog is sent more slowly",
         lambda runtime: runtime.broker.is_redis,
     ),
     Patch(
@@ -148,4 +148,4 @@ def speed_up_publishing(runtime: Runtime) -> None:
     """The one patch that a dispatcher with no worker has a use for."""
     for patch in active(runtime):
         if patch.name == "redis-client" and not patch.problem():
-            runtime.publisher.prepare_channel = patch.load().keep_one_client
+            patch.load().speed_up(runtime.publisher)

@@ -4,15 +4,19 @@ Celery gives no sign of how far it came, so this reads the names of its function
 """
 
 import traceback
+from functools import cache
 from typing import Any
 
 from celery import Task
+from celery.backends.base import Backend
 from celery.backends.redis import RedisBackend
 from celery.exceptions import BackendError
 from kombu.exceptions import OperationalError
 from redis import ResponseError
 
-from celery_retrykit.execution.outcomes import CeleryFailed, Outage
+from celery_retrykit.caller.wrapping import wrap
+from celery_retrykit.execution.outcomes import CeleryFailed, Outage, Succeeded
+from celery_retrykit.execution.run import active_run
 from celery_retrykit.outages import is_from_a_replica, is_outage
 
 _REPORTING = {"store_result", "mark_as_done", "mark_as_failure"}
@@ -35,6 +39,27 @@ def explain(error: BaseException, task: Task, request: dict[str, Any], reported:
         will_pass = is_backend_outage(error, task)
     is_doubtful = reported and not (isinstance(error, ResponseError) and is_outage(error))
     return CeleryFailed(error, Outage(is_doubtful) if will_pass else None, next_steps_sent)
+
+
+class ResultNotStored(BaseException):
+    """Gets past Celery's tracer, which would report a failure if the backend came back just then."""
+
+
+@cache
+def keep_successes() -> None:
+    wrap(Backend, "mark_as_done", _mark_as_done)
+
+
+def _mark_as_done(backend: Any, own: Any, /, *args: Any, **options: Any) -> Any:
+    try:
+        return own(*args, **options)
+    except Exception as error:
+        run = active_run.get()
+        if run and run.job.mode.in_worker and isinstance(run.outcome, Succeeded) and is_outage(error):
+            request = run.job.task.request
+            if (request.errbacks or request.chord) and is_backend_outage(error, run.job.task):
+                raise ResultNotStored(CeleryFailed(error, Outage(False), next_steps_sent=True)) from error
+        raise
 
 
 def is_backend_outage(error: BaseException, task: Task) -> bool:

@@ -54,6 +54,7 @@ class Tracer:
         self.has_on_retry = bool(task_has_custom(task, "on_retry"))
         self.stores_results = not isinstance(task.backend, DisabledBackend)
         sends.intercept()
+        reporting.keep_successes()
         if not cover_of(task).has_policy:
             own_retries.catch(task.app)
 
@@ -122,6 +123,8 @@ class Tracer:
             answer = self.trace(*call)
         except Reject as signal:
             return _answer(signal), None
+        except reporting.ResultNotStored as escape:
+            return None, escape.args[0]
         except Exception as raised:
             return None, reporting.explain(raised, self.task, request, reported=False)
         if answer.info is None:

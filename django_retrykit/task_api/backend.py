@@ -1,5 +1,7 @@
 """What Django's tasks API calls."""
 
+from __future__ import annotations
+
 import sys
 from contextlib import suppress
 from dataclasses import replace

@@ -1,5 +1,7 @@
 """The Celery task that stands for a function that was declared with `@task`. A message can name no other."""
 
+from __future__ import annotations
+
 import inspect
 from dataclasses import replace
 from typing import Any

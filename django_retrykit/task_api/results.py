@@ -1,8 +1,10 @@
 """A TaskResult, to and from its record."""
 
+from __future__ import annotations
+
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeAlias
 
 from django.conf import settings
 from django.tasks import Task, TaskResult, TaskResultStatus
@@ -13,7 +15,7 @@ from celery_retrykit.runtime import Runtime
 from django_retrykit.stores import DjangoDatabase
 from django_retrykit.stores.records import DatabaseRecords
 
-Result = TaskResult[..., Any]
+Result: TypeAlias = "TaskResult[..., Any]"  # it is generic only for a type checker
 _TIMES = ("enqueued_at", "started_at", "last_attempted_at", "finished_at")
 
 

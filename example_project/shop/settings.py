@@ -5,6 +5,7 @@ import secrets
 from pathlib import Path
 
 RETRYKIT = {
+    "OUTBOX": ["shop.tasks.charge", "shop.tasks.fetch_label"],
     "POLICIES": {
         "default": {"max_attempts": 10},
         # Far shorter than a real shop's, so that jobs give up while you watch.

@@ -18,6 +18,9 @@ from celery_retrykit import waiting_jobs
 from celery_retrykit.checks import doubts, problems
 from celery_retrykit.doctor import examine
 from celery_retrykit.jobs.dispatcher import dispatch_due
+from celery_retrykit.jobs.outbox import Letter
+from celery_retrykit.messages.compose import compose
+from celery_retrykit.worker.patches import speed_up_publishing
 from tests import sent_tasks as sent
 from tests.support import ledger, servers
 from tests.support.needs import until
@@ -243,3 +246,15 @@ def test_in_eager_mode(make_site, key):
             assert ledger.read(key) == []
         assert sent.note.delay(key, 4).get() == 4
         assert ([run["value"] for run in ledger.read(key)], unsent(site)) == ([1, 2, 3, 4], 0)
+
+
+def test_in_a_backlog_a_queue_that_refuses_repeats_no_other_job(make_site, redis_server, queued, key):
+    with make_site(**ON) as site:
+        speed_up_publishing(site.runtime)
+        redis_server.client.set(key, "not a list")
+        store = site.runtime.database.parking
+        for number, queue in enumerate([site.queue, key, site.queue]):
+            letter = Letter(compose(sent.note, str(number), (number,), {}, queue=queue), 0)
+            store.park(letter.to_park(site.runtime)[0], 0)
+        dispatch_due(site.runtime, store)
+        assert (keys(queued(site)), [job.task_id for job in store.waiting()]) == ([0, 2], ["1"])

@@ -1,7 +1,7 @@
 """Jobs that fail, crash and succeed at random, while workers and servers are killed, frozen and restarted.
 
-It exits with 1 if a job is lost, or ran more often than its policy and the faults explain, or if a frozen store
-stopped the jobs that do not need it.
+It exits with 1 if a job is lost, ran although its transaction was rolled back, or ran more often than its policy and
+the faults explain; if a unique key is left behind; or if a frozen store stopped the jobs that do not need it.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from tests.support import ledger, servers
 from tests.support.site import Site
 
 KINDS = ["unguarded"] * 4 + ["plain"] * 3 + ["breaker", "budget", "concurrency", "idempotency"]
-SAFEGUARDS = ("late-ack", "atomic-fetch", "crash-count", "own-queue", "start-marks")
+SAFEGUARDS = ("late-ack", "atomic-fetch", "crash-count", "own-queue", "start-marks", "outbox")
 QUEUES = [
     {"name": "orders", "exchange": "shop", "key": "order.#"},
     {"name": "payments", "exchange": "shop", "key": "#.paid"},
@@ -55,21 +55,27 @@ class Chaos:
             if self.sent == self.options.jobs:
                 break
             self.send(min(self.options.jobs // len(names) + 1, 250))
-            self.wait_until(len(self.jobs) - 250, patience=5)
+            self.wait_until(lambda: len(self.jobs - verdict.accounted(self.site)) <= 250, patience=5)
             self.faults.strike(name)
-        self.wait_until(len(self.jobs), patience=self.options.patience)
+        self.faults.producer.kill()
+        connection.close()
+        self.jobs |= verdict.committed(self.site)
+        self.wait_until(self.is_over, patience=self.options.patience)
         return verdict.report(self.site, self.jobs, self.faults)
 
-    def wait_until(self, count, patience):
-        """Until that many jobs are accounted for, or none has run for `patience` seconds."""
+    def is_over(self):
+        return self.jobs <= verdict.accounted(self.site) and not verdict.held_keys()
+
+    def wait_until(self, condition, patience):
+        """Or until no job has run for `patience` seconds."""
         runs, since = None, time.monotonic()
         while time.monotonic() - since < patience:
             time.sleep(0.5)
             self.faults.supervise()
             connection.close()
-            if len(verdict.accounted(self.site)) >= count:
+            if condition():
                 return
-            if runs != (runs := ledger.count(self.site.queue)):
+            if runs != (runs := verdict.runs(self.site, with_orders=not self.faults.producer.alive())):
                 since = time.monotonic()
 
 
@@ -79,6 +85,7 @@ def on_broker(name, options):
         with servers.RabbitMQ() if name == "rabbitmq" else nullcontext(redis) as broker:
             transport = {"confirm_publish": True} if name == "rabbitmq" else {"visibility_timeout": 5}
             settings = {"PARK_AFTER": "200ms", "REDIS_URL": redis.url, "PROTECT": True}
+            settings["OUTBOX"] = ["chaos.order"] * (options.without != "outbox")
             more = {
                 "conf": {"broker_transport_options": transport},
                 "tasks": ["tests.chaos.tasks"],

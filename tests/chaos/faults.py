@@ -3,11 +3,14 @@
 import time
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from typing import NamedTuple
 from uuid import uuid4
 
 import psutil
+from django.db import connection
 
+from tests.chaos.producer import FIRST_ORDER, ORDERS
 from tests.support import ledger, servers
 
 _SICK_FOR = 4.0
@@ -28,6 +31,10 @@ class Faults:
         self.site, self.rng = site, rng
         self.workers = [self._new_worker().wait_for("ready") for _ in range(2)]
         self.struck, self.stalls = [], []
+        with connection.cursor() as cursor:
+            cursor.execute(f"CREATE TABLE {ORDERS} (number integer)")
+        self.producers = count(FIRST_ORDER, FIRST_ORDER)
+        self.producer = self._new_producer()
         self.repeating = {
             "kill a child": self._kill_a_child,
             "kill a worker": partial(self._replace_a_worker, lambda worker: worker.kill()),
@@ -35,6 +42,7 @@ class Faults:
             "freeze the broker": partial(self._sicken, broker.frozen),
         }
         self.harmless = {
+            "kill a producer": self._kill_producers,
             "stop a worker": partial(self._replace_a_worker, lambda worker: worker.stop()),
             "stop a worker and its children": partial(self._replace_a_worker, _stop_as_systemd_does),
             "restart the database": partial(self._restart, database),
@@ -71,6 +79,17 @@ class Faults:
     def _new_worker(self):
         queues = [queue["name"] for queue in self.site.config["queues"]]
         return self.site.worker(concurrency=4, queues=queues, wait=False, loglevel="WARNING")
+
+    def _new_producer(self):
+        seed = self.rng.randrange(1000)
+        return self.site.spawn("-m", "tests.chaos.producer", str(next(self.producers)), str(seed))
+
+    def _kill_producers(self):
+        for _ in range(3):
+            self.producer.wait_for("ready")
+            time.sleep(self.rng.uniform(0.5, 1))
+            self.producer.kill()
+            self.producer = self._new_producer()
 
     def _kill_a_child(self):
         with suppress(psutil.NoSuchProcess, IndexError):

@@ -56,7 +56,6 @@ def healthy(key):
     ledger.write(key)
 
 
-@shared_task(name="chaos.plain", bind=True, max_retries=MAX_ATTEMPTS - 1)
 def plain(self, number, seed):
     """Under PROTECT, and acknowledged early."""
     rng = random.Random(f"{seed} {number} {self.request.retries}")
@@ -71,6 +70,34 @@ def plain(self, number, seed):
     if step in ("kill", "exit"):
         os._exit(3)
     note(event="succeeded")
+
+
+def one_of_a_kind(key, number):
+    (step,) = random.Random(f"{number} {current_context().attempt}").choices(
+        ["succeed", "fail", "kill"], [60, 38, 2]
+    )
+    if step == "fail":
+        raise OSError("boom")
+    if step == "kill":
+        os._exit(3)
+
+
+_, order = (
+    shared_task(name=name, bind=True, max_retries=MAX_ATTEMPTS - 1)(plain)
+    for name in ("chaos.plain", "chaos.order")
+)
+unique = [
+    shared_task(
+        name=f"chaos.unique.{conflict}",
+        base=RetryTask,
+        policy={
+            "max_attempts": 2,
+            "backoff": 0.3,
+            "unique": {"key": "key", "for": "1d", "on_conflict": conflict},
+        },
+    )(one_of_a_kind)
+    for conflict in ("drop", "replace")
+]
 
 
 def _through_the_exchange(app, route):

@@ -2,6 +2,10 @@
 
 from collections import Counter, defaultdict
 
+from django.apps import apps
+from django.db import connection
+
+from tests.chaos.producer import FIRST_ORDER, ORDERS
 from tests.support import ledger
 
 MAX_ATTEMPTS = 4
@@ -14,8 +18,28 @@ def successes(site):
 
 
 def accounted(site):
-    rows = {(int(row.task_id), row.queue) for row in site.rows() if row.status == "failed"}
-    return rows | set(successes(site))
+    return {(int(row.task_id), row.queue) for row in _rows(site) if row.status == "failed"} | set(
+        successes(site)
+    )
+
+
+def _rows(site):
+    return [row for row in site.rows() if not row.task_name.startswith("chaos.unique")]
+
+
+def runs(site, with_orders):
+    return sum(with_orders or entry["job"] < FIRST_ORDER for entry in ledger.read(site.queue))
+
+
+def committed(site):
+    """The jobs of the producers' transactions."""
+    with connection.cursor() as cursor:
+        cursor.execute(f"SELECT number FROM {ORDERS}")
+        return {(number, site.queue) for (number,) in cursor.fetchall()}
+
+
+def held_keys():
+    return list(apps.get_model("django_retrykit.UniqueKey").objects.values_list("task_id", flat=True))
 
 
 def overrun(site, struck):
@@ -55,10 +79,13 @@ def report(site, jobs, faults):
     """Print the verdict, and return whether all is well."""
     lost, too_often, succeeded = jobs - accounted(site), overrun(site, faults.struck), successes(site)
     print(f"  {len(faults.struck)} faults: {dict(Counter(fault.name for fault in faults.struck))}")
-    reasons = dict(Counter(row.reason for row in site.rows()))
+    reasons = dict(Counter(row.reason for row in _rows(site)))
     print(f"  {len(jobs):,} jobs: {len(succeeded):,} succeeded; rows: {reasons}")
+    print(f"  of which from the producers' transactions: {len(committed(site)):,}")
     print(f"  succeeded more than once: {sum(count > 1 for count in succeeded.values())}")
     wrong = {"lost": lost, "ran too often": too_often, "began twice": repeated(site), "stalls": faults.stalls}
+    wrong["ran though rolled back"] = set(map(_job, ledger.read(site.queue))) - jobs
+    wrong["stuck unique keys"] = held_keys()
     for name, found in wrong.items():
         print(f"  {name}: {len(found)} {sorted(found)[:10] or ''}", flush=True)
     return not any(wrong.values())

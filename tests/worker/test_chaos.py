@@ -32,7 +32,11 @@ def test_no_job_is_lost(broker):
 
 @pytest.mark.parametrize(
     ("safeguard", "fault", "finding"),
-    [("late-ack", "kill a worker", "lost"), ("own-queue", "restart the database", "ran too often")],
+    [
+        ("late-ack", "kill a worker", "lost"),
+        ("own-queue", "restart the database", "ran too often"),
+        ("outbox", "kill a producer", "lost"),
+    ],
 )
 def test_it_notices_when_a_safeguard_is_off(safeguard, fault, finding):
     run = chaos("--broker", "redis", "--without", safeguard, "--fault", fault, "--patience", "12")

@@ -3,22 +3,38 @@
 import asyncio
 from contextlib import suppress
 from datetime import timedelta
+from importlib import import_module
 
 import pytest
+from celery import _state
 from django.db import connection, transaction
+from django.test import override_settings
 from django.utils import timezone
 
 from celery_retrykit import waiting_jobs
 from tests.support import ledger, servers
 
 exceptions = pytest.importorskip("django.tasks.exceptions", reason="it came with Django 6.0")
-from tests import django_tasks as tasks  # noqa: E402
 
 POLICIES = {
     "tests.django_tasks.flaky": {"max_attempts": 3, "backoff": 0},
     "tests.django_tasks.gated": {"unique": True},
 }
+BACKENDS = {
+    "default": {"BACKEND": "django_retrykit.tasks.CeleryBackend", "QUEUES": []},
+    "immediate": {"BACKEND": "django.tasks.backends.immediate.ImmediateBackend"},
+}
 OPTIONS = {"tasks": ["tests.django_tasks"], "retrykit": {"TASKS": POLICIES}, "backend": None}
+OPTIONS["django_tasks"] = BACKENDS
+
+
+@pytest.fixture(scope="module", autouse=True)
+def tasks():
+    """The apps of other tests are not to have these."""
+    before = set(_state._on_app_finalizers)
+    with override_settings(TASKS=BACKENDS):
+        yield import_module("tests.django_tasks")
+    _state._on_app_finalizers &= before
 
 
 @pytest.fixture(scope="module", params=[("redis", "postgresql"), ("rabbitmq", "mariadb")], ids=lambda p: p[0])
@@ -39,7 +55,7 @@ def heard(site, result, count):
     return sorted((each["signal"].removeprefix("task_"), each["status"]) for each in ledger.read(result.id))
 
 
-def test_a_success(site):
+def test_a_success(tasks, site):
     result = tasks.add.using(queue_name=f"{site.queue}-mail", priority=10).enqueue(1, b=2)
     assert (result.status, result.attempts, result.started_at) == ("READY", 0, None)
     found = tasks.add.get_result(finished(site, result).id)
@@ -62,7 +78,7 @@ def test_a_success(site):
             tasks.add.get_result(unknown)
 
 
-def test_async(site):
+def test_async(tasks, site):
     async def view():
         result = await tasks.wait_and_add.aenqueue(1, 2)
         return await tasks.wait_and_add.aget_result(result.id)
@@ -70,7 +86,7 @@ def test_async(site):
     assert finished(site, asyncio.run(view())).return_value == 3
 
 
-def test_a_policy_and_the_context(site, key):
+def test_a_policy_and_the_context(tasks, site, key):
     result = finished(site, tasks.flaky.enqueue(key, 2, password="hunter2-hunter2"))
     assert [(run["attempt"], run["id"], run["status"]) for run in ledger.read(key)] == [
         (attempt, result.id, "RUNNING") for attempt in (1, 2, 3)
@@ -79,7 +95,7 @@ def test_a_policy_and_the_context(site, key):
     assert "hunter2" not in result.errors[0].traceback
 
 
-def test_with_no_policy_a_failure_is_final_until_it_is_requeued(site, key):
+def test_with_no_policy_a_failure_is_final_until_it_is_requeued(tasks, site, key):
     result = finished(site, tasks.fails.enqueue(key))
     assert (result.status, [error.exception_class for error in result.errors]) == ("FAILED", [KeyError])
     assert ("finished", "FAILED") in heard(site, result, 3)
@@ -89,13 +105,13 @@ def test_with_no_policy_a_failure_is_final_until_it_is_requeued(site, key):
     assert finished(site, result).status == "SUCCESSFUL"
 
 
-def test_a_crash(site):
+def test_a_crash(tasks, site):
     result = finished(site, tasks.crashes.enqueue())
     assert (result.status, site.row(result.id).reason) == ("FAILED", "crashed")
     assert result.errors[0].exception_class_path.endswith("WorkerLostError")
 
 
-def test_run_after_and_a_cancel(site, key):
+def test_run_after_and_a_cancel(tasks, site, key):
     soon = timezone.now() + timedelta(seconds=1)
     assert finished(site, tasks.add.using(run_after=soon).enqueue(1, 2)).started_at >= soon
     result = tasks.add.using(run_after=soon + timedelta(days=1)).enqueue(1, 2)
@@ -103,7 +119,7 @@ def test_run_after_and_a_cancel(site, key):
     assert finished(site, result).status == "FAILED"
 
 
-def test_a_unique_function(site, key):
+def test_a_unique_function(tasks, site, key):
     first = tasks.gated.enqueue(key)
     site.until(lambda: first.refresh() or first.status == "RUNNING")
     assert tasks.gated.enqueue(key).id == first.id
@@ -111,7 +127,7 @@ def test_a_unique_function(site, key):
     assert finished(site, first).return_value == "done"
 
 
-def test_a_rollback(site, key):
+def test_a_rollback(tasks, site, key):
     with suppress(KeyError), transaction.atomic():
         result = tasks.note.enqueue(key, 1)
         raise KeyError
@@ -121,14 +137,14 @@ def test_a_rollback(site, key):
     assert [run["value"] for run in ledger.read(key)] == [2]
 
 
-def test_a_message_names_only_what_was_declared(site, key):
+def test_a_message_names_only_what_was_declared(tasks, site, key):
     assert finished(site, tasks.of_another_backend.using(backend="default").enqueue()).return_value == "ran"
     result = site.app.send_task("tests.django_tasks.undeclared", (key,))
     assert (site.row(result.id).reason, ledger.read(key)) == ("unknown_task", [])
 
 
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
-def test_priorities(make_site, key, broker):
+def test_priorities(tasks, make_site, key, broker):
     with make_site(broker, **OPTIONS, conf={"task_queue_max_priority": 9}) as site:
         for priority in (-1, 0, 1, 100):
             tasks.note.using(priority=priority).enqueue(key, priority)
@@ -137,7 +153,7 @@ def test_priorities(make_site, key, broker):
         assert [run["value"] for run in ledger.read(key)] == [100, 1, 0, -1]
 
 
-def test_the_end_is_stored_after_an_outage_of_the_database(make_site, key):
+def test_the_end_is_stored_after_an_outage_of_the_database(tasks, make_site, key):
     with servers.PostgreSQL() as database:
         with make_site("redis", database.database(), **OPTIONS | {"retrykit": {}}) as site:
             worker, result = site.worker(), tasks.gated.enqueue(key)
@@ -150,7 +166,7 @@ def test_the_end_is_stored_after_an_outage_of_the_database(make_site, key):
             assert (finished(site, result).return_value, ledger.count(key)) == ("done", 1)
 
 
-def test_eager_mode_and_retention(make_site, key):
+def test_eager_mode_and_retention(tasks, make_site, key):
     settings = {"TASKS": POLICIES, "RETENTION": 0}
     with make_site("memory://", retrykit=settings, conf={"task_always_eager": True}) as site:
         result, failed = tasks.flaky.enqueue(key, 1), tasks.fails.enqueue(f"{key}2")

@@ -1,0 +1,87 @@
+"""the outbox on PostgreSQL, with a Redis broker"""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+from django.db import connection, transaction
+
+from benchmarks.harness import OURS, plain_redis, say, site_for, spread
+from celery_retrykit import RetryTask
+from celery_retrykit.jobs.dispatcher import dispatch_due
+from celery_retrykit.worker.patches import speed_up_publishing
+from tests.support import servers
+from tests.support.site import Site
+
+MANY = 10_000
+
+
+def nothing() -> None:
+    """A sender needs only a task's name."""
+
+
+def seconds(action: Callable[[], object]) -> float:
+    started = time.monotonic()
+    action()
+    return time.monotonic() - started
+
+
+def latency(site: Site, redis: servers.Redis, task: RetryTask) -> None:
+    worker, late = site.worker(concurrency=2, loglevel="ERROR"), defaultdict(list)
+    for _ in range(200):
+        for task.outbox in (False, True):
+            redis.client.delete("started")
+            with transaction.atomic(), connection.cursor() as cursor:
+                cursor.execute("UPDATE orders SET number = number + 1")
+                task.delay_on_commit()
+                committing = time.time()
+            while not (started := redis.client.get("started")):
+                time.sleep(0.005)
+            late[task.outbox].append(1000 * (float(started) - committing))
+    worker.stop()
+    say("commit to start, in ms: delay_on_commit", spread(late[False], 1))
+    say("commit to start, in ms: the outbox", spread(late[True], 1))
+
+
+def send(task: RetryTask, count: int) -> None:
+    with transaction.atomic():
+        for _ in range(count):
+            task.delay()
+
+
+def statements(task: RetryTask, count: int) -> None:
+    words: list[str] = []
+    with connection.execute_wrapper(lambda run, sql, *rest: words.append(sql.split()[0]) or run(sql, *rest)):
+        took = seconds(lambda: send(task, count))
+    say(f"{count:,} in a transaction", f"{dict(Counter(words))}, {took:.3f} s")
+
+
+def drain(site: Site, redis: servers.Redis, task: RetryTask) -> float:
+    redis.kill()
+    send(task, MANY)
+    redis.start()
+    store = site.runtime.detached.parking[-1]
+    time.sleep(2)  # until all are due
+
+    def dispatch() -> None:
+        while dispatch_due(site.runtime.detached, store) == 0:
+            pass
+
+    took = seconds(dispatch)
+    assert (redis.client.llen(site.queue), store.count()) == (MANY, 0)
+    return MANY / took
+
+
+def main() -> None:
+    with plain_redis() as redis, servers.PostgreSQL() as database:
+        with site_for(OURS, redis, database=database.database()) as site:
+            connection.cursor().execute("CREATE TABLE orders AS SELECT 0 AS number")
+            task = site.app.task(name="fresh", base=RetryTask, shared=False, lazy=False)(nothing)
+            latency(site, redis, task)
+            task.outbox = False
+            say(f"{MANY:,} sent directly", f"{seconds(lambda: send(task, MANY)):.1f} s")
+            task.outbox = True
+            for count in (1, MANY):
+                statements(task, count)
+            speed_up_publishing(site.runtime)
+            say("a backlog drains, in jobs a second", spread([drain(site, redis, task) for _ in range(3)], 0))
