@@ -73,8 +73,8 @@ def _broker(runtime: Runtime) -> Iterator[Finding]:
     if broker.needs_confirms and not conf.broker_transport_options.get("confirm_publish"):
         yield Finding(
             "danger",
-            "Publisher confirms are off. Retries are safe anyway, but a new job or the next step "
-            "of a chain can vanish without an error.",
+            "Publisher confirms are off. Retries are safe anyway, but a job that Celery sends by itself, "
+            "and not through the outbox, can vanish without an error.",
             "Set broker_transport_options = {'confirm_publish': True}.",
         )
     if broker.needs_confirms and conf.task_default_delivery_mode in (1, "transient"):

@@ -98,3 +98,11 @@ def test_a_batch_that_names_a_queue(local, key):
     BatchMember.objects.create(batch_id="moved", job=FailedJob.objects.get(), generation=0)
     run_batches(local.runtime)
     assert FailedJob.objects.values_list("status", "queue").get() == ("requeued", "other")
+
+
+def test_a_unique_key_in_redis(make_site):
+    with make_site(database=None) as site:
+        site.runtime.redis.set(f"{site.runtime.prefix}:unique:key", (SAMPLES / "unique.json").read_text())
+        holder = site.runtime.unique_keys.holder("key")
+        site.runtime.unique_keys.free("key", holder.job)
+        assert (holder.task_id, site.runtime.unique_keys.holder("key")) == ("first", None)

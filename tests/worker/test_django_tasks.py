@@ -12,7 +12,9 @@ from django.test import override_settings
 from django.utils import timezone
 
 from celery_retrykit import waiting_jobs
+from django_retrykit.models import TaskRecord
 from tests.support import ledger, servers
+from tests.support.site import ROOT
 
 exceptions = pytest.importorskip("django.tasks.exceptions", reason="it came with Django 6.0")
 
@@ -175,3 +177,16 @@ def test_eager_mode_and_retention(tasks, make_site, key):
         failed.refresh()
         with pytest.raises(exceptions.TaskResultDoesNotExist):
             result.refresh()
+
+
+def test_the_sample_of_a_stored_result(tasks, local):
+    TaskRecord.objects.create(
+        id="old", changed=0, data=(ROOT / "tests/formats/1/task_result.json").read_text()
+    )
+    result = tasks.add.get_result("old")
+    assert (result.return_value, result.attempts, result.errors[0].exception_class) == (
+        {"sum": [3]},
+        2,
+        OSError,
+    )
+    assert (result.task.queue_name, (result.finished_at - result.enqueued_at).seconds) == ("mail", 6)
