@@ -77,7 +77,7 @@ _CLASSES = ("retry_on", "never_retry_on")
 
 def _crash_by(policy: RetryPolicy) -> str:
     ending = "a row" if policy.on_give_up == "store" else "discarded"
-    if policy.on_crash == "give_up":
+    if policy.on_crash == "give_up" or policy.max_attempts == 1:
         return f"not run again; {ending}"
     return f"runs again while it has attempts; {ending} at crash {policy.max_crashes}"
 

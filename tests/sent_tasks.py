@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from celery import shared_task
+from celery import Celery, shared_task
 from celery.exceptions import Ignore
 from django.db import transaction
 
@@ -43,6 +43,21 @@ def retries_in_a_transaction(self, key):
         if not self.request.retries:
             raise self.retry(countdown=0)
         raise self.replace(note.si(key, "replaced") | note.si(key, "last"))
+
+
+def send_from_a_hook(self, retval, task_id, args, kwargs):
+    key, other_broker = args
+    with transaction.atomic():
+        note.delay(key, "rolled back")
+        transaction.set_rollback(True)
+    ledger.write(key, value=len({single.apply_async((key,), countdown=3600).id for _ in range(2)}))
+    Celery(broker=other_broker, set_as_current=False).send_task("theirs")
+    note.delay(key, "last")
+
+
+@shared_task(name="sent.hooked", base=RetryTask, on_success=send_from_a_hook)
+def hooked(key, other_broker):
+    pass
 
 
 @durable(first_sync_call=False)

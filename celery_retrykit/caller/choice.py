@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from celery_retrykit.runtime import Runtime
+from celery import current_app
+
+from celery_retrykit.runtime import Runtime, get_runtime
 from celery_retrykit.settings import matches
 
 
@@ -27,6 +29,20 @@ def is_in_use(runtime: Runtime) -> bool:
 def has_an_outboxed_member(runtime: Runtime, canvas: Any) -> bool:
     """Then all of its first messages are, since a part of a canvas would wait for ever for the rest."""
     return is_in_use(runtime) and any(is_outboxed(runtime, name) for name in _names(canvas))
+
+
+def is_for_another_broker(runtime: Runtime, options: Mapping[str, Any]) -> bool:
+    """The outbox names no broker, so a dispatcher would send the job to its own."""
+    producer, ours = options.get("producer") or options.get("publisher"), runtime.broker.connection
+    theirs = options.get("connection") or (producer and producer.connection)
+    if theirs and not _is_one_broker(theirs, ours):
+        return True
+    is_second_app = not runtime.app.set_as_current and current_app.main != "default"
+    return is_second_app and not _is_one_broker(ours, get_runtime().broker.connection)
+
+
+def _is_one_broker(first: Any, second: Any) -> bool:
+    return bool((first.alt and first.alt == second.alt) or first.as_uri() == second.as_uri())
 
 
 def _names(part: Any) -> Iterator[str]:

@@ -1,13 +1,14 @@
 """Putting a letter in the outbox, in step with its sender's transaction."""
 
 import asyncio
+import time
 import weakref
 from dataclasses import dataclass, field
 from functools import partial
 
 from kombu.exceptions import OperationalError
 
-from celery_retrykit.caller.transactions import after_commit, open_transactions
+from celery_retrykit.caller.transactions import after_commit, is_managed_by_hand, open_transactions
 from celery_retrykit.jobs.outbox import UNSENT, Letter, publish_promptly, send_parked
 from celery_retrykit.log import error_line, warn_rarely
 from celery_retrykit.policy.errors import PolicyError
@@ -17,10 +18,12 @@ from celery_retrykit.stores.parking import Parked
 _BATCH = 500
 
 
-def post(runtime: Runtime, letter: Letter) -> None:
-    """The job runs if the sender's transaction commits. Raises if nothing can keep it."""
+def post(runtime: Runtime, letter: Letter, follows: str | None = None) -> None:
+    """The job runs if the sender's transactions commit, or the one that it `follows`. Raises if nothing keeps it."""
     database = need_database(runtime)
-    if can_join(runtime):
+    if is_managed_by_hand(database.alias):  # no hook follows its commit, so the job is left to a dispatcher
+        database.parking.park(*letter.to_park(runtime))
+    elif (follows == database.alias and follows in open_transactions()) or can_join(runtime):
         parked, wait = letter.to_park(runtime)
         database.parking.park(parked, wait)
         send_once_committed(runtime, letter, parked)
@@ -70,7 +73,7 @@ def send_once_committed(runtime: Runtime, letter: Letter, parked: Parked) -> Non
         from django.db import connections
 
         connection = connections[need_database(runtime).alias]
-        batch = vars(connection).setdefault("retrykit_batch", _Batch())
+        batch = vars(connection).setdefault("retrykit_batches", {}).setdefault(runtime.publisher, _Batch())
         batch.awaited.append(weakref.ref(callback := _Committed(batch, runtime, letter, parked)))
         connection.on_commit(callback)
 
@@ -81,6 +84,13 @@ class _Batch:
 
     awaited: list["weakref.ref[_Committed]"] = field(default_factory=list)
     committed: list[tuple[Letter, Parked]] = field(default_factory=list)
+    added_at: float = 0.0
+
+    def add(self, letter: Letter, parked: Parked) -> None:
+        if time.monotonic() - self.added_at > 1:  # another hook has raised, and a dispatcher has these
+            self.committed.clear()
+        self.committed.append((letter, parked))
+        self.added_at = time.monotonic()
 
     def expects_more(self) -> bool:
         while self.awaited and self.awaited[-1]() is None:
@@ -98,7 +108,7 @@ class _Committed:
 
     def __call__(self) -> None:
         batch, self.was_called = self.batch, True
-        batch.committed.append((self.letter, self.parked))
+        batch.add(self.letter, self.parked)
         if len(batch.committed) >= _BATCH or not batch.expects_more():
             jobs, batch.committed = batch.committed, []
             send_parked(self.runtime, need_database(self.runtime).outbox.hand_over, jobs)

@@ -11,21 +11,25 @@ from typing import Any
 from uuid import uuid4
 
 from celery import Celery, Task, canvas
+from celery.app.control import Control
+from celery.utils.functional import maybe_list
 
 from celery_retrykit.caller import results, unique
-from celery_retrykit.caller.choice import has_an_outboxed_member, is_outboxed
+from celery_retrykit.caller.choice import has_an_outboxed_member, is_for_another_broker, is_outboxed
 from celery_retrykit.caller.posting import post, post_now
 from celery_retrykit.caller.transactions import after_commit, is_only_a_test, open_transactions
 from celery_retrykit.caller.wrapping import wrap
 from celery_retrykit.execution.run import active_run
 from celery_retrykit.jobs.outbox import Letter
+from celery_retrykit.log import warn_rarely
 from celery_retrykit.messages.recorder import Recorder
 from celery_retrykit.runtime import Runtime, get_runtime
 
 #: Of `send_task`, after the name.
 _PARAMETERS = list(inspect.signature(Celery.send_task).parameters)[2:]
 #: A job with one of these is awaited by others, or goes on from an earlier attempt. It is no duplicate.
-_AWAITED = ("chain", "chord", "group_id", "retries")
+#: Each step of a canvas has a `reply_to` from the start.
+_AWAITED = ("chain", "chord", "group_id", "link", "reply_to", "retries")
 
 
 class _Within(Enum):
@@ -33,6 +37,8 @@ class _Within(Enum):
     CANVAS = auto()
     #: `retry` or `replace`, whose exception would roll back a transaction, and the job's next message with it.
     SUCCESSION = auto()
+    #: An `_on_commit` form, which follows the default database's transaction whatever others are open.
+    ON_COMMIT = auto()
 
 
 _within: ContextVar[_Within | None] = ContextVar("retrykit_within", default=None)
@@ -43,6 +49,7 @@ def intercept() -> None:
     results.install()
     wrap(Celery, "send_task", _send_task)
     wrap(Task, "apply_async", _apply_async)
+    wrap(Control, "revoke", _revoke)
     for name in ("retry", "replace"):
         wrap(Task, name, _succession)
     for kind in (canvas.group, canvas._chain, canvas._chord):
@@ -64,33 +71,47 @@ def intercept() -> None:
 
 def on_commit(task: Task, later: Callable[..., Any], now: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """The outbox waits for the commit too, and outlives this process."""
-    joins = not task.app.conf.task_always_eager and is_outboxed(get_runtime(task.app), task.name)
-    return (now if joins else later)(*args, **kwargs)
+    if task.app.conf.task_always_eager or not is_outboxed(get_runtime(task.app), task.name):
+        return later(*args, **kwargs)
+    with _being(_Within.ON_COMMIT):
+        return now(*args, **kwargs)
 
 
 def _send_task(app: Celery, own: Callable[..., Any], /, name: str, *given: Any, **options: Any) -> Any:
-    runtime, within = get_runtime(app), _within.get()
-    keep = _next_step()
-    spec = None if keep or within is _Within.SUCCESSION else unique.spec_for(runtime, name)
-    if not (keep or spec or within is _Within.CANVAS or is_outboxed(runtime, name)):
+    runtime, within, as_step = get_runtime(app), _within.get(), _next_step(app)
+    spec = None if within is _Within.SUCCESSION else unique.spec_for(runtime, name)
+    outboxed = within is _Within.CANVAS or is_outboxed(runtime, name)
+    if not (as_step or spec or outboxed):
         return own(name, *given, **options)
     options |= zip(_PARAMETERS, given, strict=False)
-    if _is_for_another_broker(runtime, options):
+    if is_for_another_broker(runtime, options):
         return own(name, **options)
     options |= {"connection": None, "publisher": None}
 
-    arguments = options.get("args") or (), options.get("kwargs") or {}
-    if (
-        spec
-        and not any(map(options.get, _AWAITED))
-        and (key := unique.key_for(runtime, name, spec, *arguments))
-    ):
-        return _send_unique(runtime, partial(own, name), options, partial(unique.send, runtime, spec, key))
-    if not (keep or within is _Within.CANVAS or is_outboxed(runtime, name)):
+    if spec and not any(map(options.get, _AWAITED)):
+        try:
+            if key := unique.key_for(
+                runtime, name, spec, options.get("args") or (), options.get("kwargs") or {}
+            ):
+                return _send_unique(
+                    runtime, partial(own, name), options, partial(unique.send, runtime, spec, key)
+                )
+        except Exception as error:
+            if as_step is None:
+                raise
+            warn_rarely("Cannot tell whether a job's next step is unique, so it is sent", error)
+    # A hook may open a transaction of its own. Celery names the parent of the steps that it sends.
+    if as_step and not (outboxed and open_transactions() and not options.get("parent_id")):
+        keep = as_step
+    elif not outboxed:
         return own(name, **options)
-    result, letter = _record(runtime, partial(own, name, **options), is_outboxed=keep is None)
+    elif within is _Within.SUCCESSION:
+        keep = partial(post_now, runtime)
+    else:
+        keep = partial(post, runtime, follows="default" if within is _Within.ON_COMMIT else None)
+    result, letter = _record(runtime, partial(own, name, **options), is_outboxed=keep is not as_step)
     if letter:
-        (keep or partial(post_now if within is _Within.SUCCESSION else post, runtime))(letter)
+        keep(letter)
     return result
 
 
@@ -125,16 +146,9 @@ def _record(runtime: Runtime, send: Callable[..., Any], is_outboxed: bool) -> tu
     return result, letter
 
 
-def _next_step() -> Callable[[Letter], object] | None:
+def _next_step(app: Celery) -> Callable[[Letter], object] | None:
     run = active_run.get()
-    return run.job.mode.send_step if run and run.outcome else None
-
-
-def _is_for_another_broker(runtime: Runtime, options: dict[str, Any]) -> bool:
-    producer = options.get("producer") or options.get("publisher")
-    theirs, ours = options.get("connection") or (producer and producer.connection), runtime.broker.connection
-    is_a_node = theirs and theirs.alt and theirs.alt == ours.alt
-    return bool(theirs and not is_a_node and theirs.as_uri() != ours.as_uri())
+    return run.job.mode.send_step if run and run.outcome and run.job.runtime.app is app.amqp.app else None
 
 
 def _apply_async(task: Task, own: Callable[..., Any], /, *given: Any, **options: Any) -> Any:
@@ -150,11 +164,15 @@ def _apply_async(task: Task, own: Callable[..., Any], /, *given: Any, **options:
 
 
 def _apply_canvas(signature: Any, own: Callable[..., Any], /, *given: Any, **options: Any) -> Any:
-    if _next_step() is None and not has_an_outboxed_member(get_runtime(signature.app), signature):
+    if _next_step(signature.app) is None and not has_an_outboxed_member(
+        get_runtime(signature.app), signature
+    ):
         return own(*given, **options)
     if _runs_at_the_commit(signature.app):
         after_commit(partial(own, *given, **options))
         return signature.freeze()
+    if signature.app.conf.task_always_eager:
+        return own(*given, **options)
     with results.putting_off(), _being(_within.get() or _Within.CANVAS):
         return own(*given, **options)
 
@@ -162,6 +180,11 @@ def _apply_canvas(signature: Any, own: Callable[..., Any], /, *given: Any, **opt
 def _succession(task: Task, own: Callable[..., Any], /, *given: Any, **options: Any) -> Any:
     with _being(_Within.SUCCESSION):
         return own(*given, **options)
+
+
+def _revoke(control: Control, own: Callable[..., Any], /, task_id: Any, *given: Any, **options: Any) -> Any:
+    unique.note_revoked(get_runtime(control.app), maybe_list(task_id) or ())
+    return own(task_id, *given, **options)
 
 
 def _runs_at_the_commit(app: Celery) -> bool:

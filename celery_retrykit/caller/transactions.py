@@ -24,6 +24,14 @@ def open_transactions() -> list[str]:
     ]
 
 
+def is_managed_by_hand(alias: str) -> bool:
+    """After `set_autocommit(False)`."""
+    from django.db import connections
+
+    connection = connections[alias]
+    return connection.connection is not None and not (connection.autocommit or connection.in_atomic_block)
+
+
 def is_only_a_test() -> bool:
     """Whether no transaction is open but a TestCase's own, which never commits."""
     if not (aliases := open_transactions()):

@@ -3,7 +3,7 @@
 import inspect
 import json
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,8 +14,10 @@ from celery_retrykit.caller.transactions import after_commit, open_transactions
 from celery_retrykit.capture import digest
 from celery_retrykit.execution.cover import cover_of
 from celery_retrykit.guards.gate import key_text, key_value
+from celery_retrykit.jobs import revocations
 from celery_retrykit.jobs.outbox import Letter, send_parked
 from celery_retrykit.jobs.signatures import own_policy, signature_of
+from celery_retrykit.log import warn_rarely
 from celery_retrykit.messages.header import UniqueKey
 from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.policy.guards import UniqueSpec
@@ -24,6 +26,7 @@ from celery_retrykit.stores.redis_unique import RedisUniqueKeys
 from celery_retrykit.stores.unique import Holder
 
 _MOST_TRIES = 50
+_UNTIL_WORKERS_KNOW = 60.0
 #: Of a task that the sender knows only by its name.
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
@@ -71,6 +74,24 @@ def send(runtime: Runtime, spec: UniqueSpec, key: str, write: Write) -> str:
     return _send(runtime, spec, key, write)
 
 
+def note_revoked(runtime: Runtime, task_ids: Iterable[object]) -> None:
+    """At once, or a job that is sent before the workers have heard would be merged with the revoked one."""
+    try:
+        if any(spec_for(runtime, name) for name in {*known_tasks(runtime), *runtime.settings.TASKS}):
+            for task_id in task_ids:
+                revocations.remember(runtime.detached, str(task_id), _UNTIL_WORKERS_KNOW)
+    except Exception as error:
+        warn_rarely("Cannot note a revoke; a unique job keeps its key until a worker has heard", error)
+
+
+def _is_revoked(runtime: Runtime, holder: Holder) -> bool:
+    try:
+        return bool(revocations.revoked(runtime, [holder.task_id]))
+    except Exception as error:
+        warn_rarely("Cannot check whether a unique job is revoked", error)
+        return False
+
+
 def _send_late(runtime: Runtime, spec: UniqueSpec, key: str, letter: Letter) -> None:
     def under(task_id: str | None) -> Letter:
         envelope = letter.envelope.renamed(task_id) if task_id else letter.envelope
@@ -85,10 +106,11 @@ def _send(runtime: Runtime, spec: UniqueSpec, key: str, write: Write) -> str:
     replaces, has_left = spec.on_conflict == "replace", None
     for _ in range(_MOST_TRIES):
         old = keys.holder(key)
-        if old and not replaces:
+        is_live = old and not _is_revoked(runtime, old)
+        if old and is_live and not replaces:
             return old.task_id
         # A job that has left the store may have read its data already. The last arguments need a run of their own.
-        same = old if old and old.token and old != has_left else None
+        same = old if old and is_live and old.token and old != has_left else None
         letter = write(same.task_id if same else None)
         header = letter.envelope.header().but(unique=UniqueKey(key=key, ttl=spec.ttl))
         header = header.but(job=same.job) if same else header

@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from collections.abc import Callable, Sequence
 
 from celery_retrykit.stores.parking import Parked
@@ -50,5 +51,10 @@ class RedisUniqueKeys:
 
     def hand_over(self, jobs: Sequence[Parked], publish: Callable[[], int]) -> None:
         """As the outbox's. Redis has no transaction to join, so these come one at a time."""
-        if all(self.parking.claim(job.key, _LEASE) for job in jobs):
-            self.parking.remove(jobs[: publish()])
+        # Should this process die, a dispatcher takes the job as the lease ends, which must not be before its ETA.
+        if all(
+            self.parking.claim(job.key, max((job.unsent_since or 0) - time.time(), _LEASE)) for job in jobs
+        ):
+            self.parking.remove(jobs[: (sent := publish())])
+            for job in jobs[sent:]:
+                self.parking.release([job], (job.unsent_since or 0) - time.time())

@@ -70,7 +70,8 @@ class CeleryBackend(BaseTaskBackend):
         """The result of the unique job that a second one was dropped for, or has replaced."""
         records, spec = results.records(runtime), spec_for(runtime, second.task.module_path)
         records.forget(second.id)
-        if (spec and spec.on_conflict == "replace") or records.get(task_id) is None:
+        first = records.get(task_id)
+        if first is None or (spec and spec.on_conflict == "replace" and not first["started_at"]):
             records.put(task_id, results.dump(second))
         return self.get_result(task_id)
 

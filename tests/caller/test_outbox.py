@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import pytest
-from celery import chord, group, signals
+from celery import Celery, chord, group, signals
 from django.db import connection, connections, transaction
 from django.test import TestCase
 from django.test.utils import CaptureQueriesContext
@@ -143,7 +143,8 @@ def test_another_broker_is_left_to_celery(make_site):
     with make_site(**ON) as site, servers.Redis() as other, transaction.atomic():
         with site.app.connection_for_write(other.url) as elsewhere:
             sent.note.apply_async(("key",), connection=elsewhere)
-        assert (other.client.llen(site.queue), unsent(site)) == (1, 0)
+        Celery(broker=other.url, set_as_current=False).send_task("theirs", queue=site.queue)
+        assert (other.client.llen(site.queue), unsent(site)) == (2, 0)
 
 
 @pytest.mark.parametrize("fault", ["down", "frozen"])
@@ -212,9 +213,24 @@ def test_a_transaction_on_another_database(make_site, queued, orders):
             sent.note.delay("committed")
             assert queued(site) == []
         assert keys(queued(site)) == ["committed"]
+        with suppress(Rollback), transaction.atomic(orders):
+            with transaction.atomic():
+                sent.ours.delay_on_commit("follows the default one")
+            raise Rollback
+        assert keys(queued(site)) == ["follows the default one"]
         assert not any("outbox" in problem for problem, _ in doubts(site.app))
     with make_site(retrykit={"OUTBOX": True, "DATABASE": orders}) as site:
         assert any("cannot join a transaction on 'default'" in problem for problem, _ in doubts(site.app))
+
+
+def test_a_transaction_that_is_managed_by_hand(site, queued):
+    transaction.set_autocommit(False)
+    for end in (transaction.rollback, transaction.commit):
+        sent.note.delay(end.__name__)
+        end()
+    transaction.set_autocommit(True)
+    until(lambda: dispatch_due(site.runtime, site.runtime.database.parking) and not unsent(site))
+    assert keys(queued(site)) == ["commit"]
 
 
 def test_it_needs_the_django_app(make_site):

@@ -1,6 +1,7 @@
 """The sender's side of unique jobs, in each store."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -13,6 +14,7 @@ from celery_retrykit.jobs.dispatcher import dispatch_due
 from celery_retrykit.policy.describe import describe
 from tests import sent_tasks as sent
 from tests.caller.test_outbox import Rollback, orders  # noqa: F401
+from tests.support import servers
 from tests.support.needs import until
 
 
@@ -98,6 +100,13 @@ def test_a_sender_needs_neither_the_task_nor_the_rest_of_its_policy(make_site):
         assert len({site.app.send_task("remote", kwargs={"order": 1}).id for _ in range(2)}) == 1
         with pytest.raises(PolicyError, match="pass 'order' by name"):
             site.app.send_task("remote", (1,))
+
+
+def test_in_redis_an_unsent_job_keeps_its_countdown(make_site, redis_server):
+    with servers.Redis() as broker, make_site(broker.url, None, retrykit={"REDIS_URL": redis_server.url}):
+        broker.kill()
+        sent.single.apply_async(("a",), countdown=3600)
+        assert [job.due_at.timestamp() > time.time() + 3500 for job in waiting_jobs()] == [True]
 
 
 def test_the_policy():

@@ -46,6 +46,24 @@ def test_a_retry_and_a_replacement_outlive_the_transaction_that_they_leave(site,
     assert site.ended(sent.retries_in_a_transaction.delay(key)) == "last"
 
 
+def test_what_a_hook_sends_is_no_next_step(site, key):
+    with servers.Redis() as other:
+        sent.hooked.delay(key, other.url)
+        site.until(lambda: "last" in values(key))
+        assert (values(key), other.client.llen("celery")) == ([1, "last"], 1)
+
+
+def test_a_chains_last_step_is_no_duplicate(site, key):
+    sent.single.apply_async((key,), countdown=3600)
+    assert site.ended((sent.note.si(f"{key}first") | sent.single.si(key, "ok", 7)).delay()) == 7
+
+
+@pytest.mark.parametrize("task", [sent.single, sent.debounced], ids=["drop", "replace"])
+def test_a_job_that_is_sent_right_after_a_revoke_runs(site, key, task):
+    task.apply_async((key,), countdown=3600).revoke()
+    assert site.ended(task.apply_async((key, "ok", 7), countdown=0.2)) == 7
+
+
 def is_free(site, key, old):
     return site.until(lambda: sent.single.apply_async((key,), countdown=3600).id != old.id)
 
