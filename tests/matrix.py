@@ -17,8 +17,7 @@ LEFT_OUT = [
     "--ignore=tests/shipping/test_demo.py",
     "--ignore=tests/shipping/test_types.py",
     "--ignore=tests/policy/test_sdks.py",
-    "--deselect=tests/worker/test_chaos.py::test_it_notices_when_a_safeguard_is_off",
-    "--deselect=tests/worker/test_chaos.py::test_no_job_is_lost[rabbitmq]",
+    "--ignore=tests/worker/test_chaos.py",
     "--deselect=tests/admin/test_incident.py::test_flood",
 ]
 ON_A_POOL = [

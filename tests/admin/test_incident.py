@@ -61,11 +61,12 @@ def test_a_requeue_pauses_while_the_cause_is_there_and_keeps_its_rate_once_it_is
 
 
 def test_flood(make_site, partners, monkeypatch):
-    monkeypatch.setattr("example_project.partners.REQUESTS_A_SECOND", 8)  # which even a busy machine exceeds
+    monkeypatch.setattr("example_project.partners.REQUESTS_A_SECOND", 3)  # which even a busy machine exceeds
     with make_site("redis", "postgresql", include=incident.INCLUDE) as site:
         site.worker(concurrency=4)
         incident.stage(site, partners, 80, bad=0)
         partners.down.clear()
         requeued = FailedJob.objects.all().requeue(rate=40)
         site.until(lambda: requeued.batch.load().pace < 40)
+        monkeypatch.undo()
         site.until(lambda: requeued.batch.receipt().succeeded == requeued == 80, 90)
