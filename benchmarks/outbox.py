@@ -83,5 +83,9 @@ def main() -> None:
             task.outbox = True
             for count in (1, MANY):
                 statements(task, count)
+            with redis.frozen():
+                first, *later = (1000 * seconds(task.delay) for _ in range(20))
+            say("the broker hangs: the first call, and later ones, in ms", f"{first:.0f}; {spread(later, 1)}")
+            site.runtime.database.parking.remove(list(site.runtime.database.parking.waiting()))
             speed_up_publishing(site.runtime)
             say("a backlog drains, in jobs a second", spread([drain(site, redis, task) for _ in range(3)], 0))

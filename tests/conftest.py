@@ -25,7 +25,7 @@ def _machine(django_db_blocker, tmp_path_factory):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name == "worker":
+        if item.path.parent.name in ("worker", "caller"):
             item.add_marker(pytest.mark.slow)
 
 

@@ -9,6 +9,7 @@ from decimal import Decimal
 
 import pytest
 from celery import Celery, chord, group, signals
+from django.core.handlers.base import BaseHandler
 from django.db import connection, connections, transaction
 from django.test import TestCase
 from django.test.utils import CaptureQueriesContext
@@ -72,6 +73,19 @@ def test_what_commits_is_published_then_and_what_rolls_back_never(site, queued):
             send(site, "rolled back")
             raise Rollback
         assert (queued(site), unsent(site)) == ([], 0)
+
+
+def test_atomic_requests(make_site, queued):
+    def view(request, fails):
+        sent.note.delay(fails)
+        if fails:
+            raise Rollback
+
+    with make_site(**ON) as site:
+        for fails in (True, False):
+            with suppress(Rollback):
+                BaseHandler().make_view_atomic(view)(None, fails)
+        assert keys(queued(site)) == [False]
 
 
 def test_what_a_send_costs(site, queued):
