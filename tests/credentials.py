@@ -3,18 +3,17 @@
 import threading
 import time
 
-from redis.auth.token import SimpleToken
-from redis.credentials import CredentialProvider, StreamingCredentialProvider
+from redis import credentials
 
 from tests.support import ledger
 
 
-class Shop(CredentialProvider):
+class Shop(credentials.CredentialProvider):
     def get_credentials(self):
         return "shop", "p@ss/"
 
 
-class Rotating(StreamingCredentialProvider):
+class Rotating(getattr(credentials, "StreamingCredentialProvider", object)):
     """Signs in as "old". Once the ledger says so, it hands out a token for "new"."""
 
     def __init__(self):
@@ -27,6 +26,8 @@ class Rotating(StreamingCredentialProvider):
         threading.Thread(target=self._rotate, args=(callback,), daemon=True).start()
 
     def _rotate(self, callback):
+        from redis.auth.token import SimpleToken  # as its base class, only in a later redis-py
+
         while not ledger.read("rotate"):
             time.sleep(0.05)
         self.user = "new"

@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+from copy import copy
 
 from celery import Task, shared_task, signals
 from celery.exceptions import Ignore, MaxRetriesExceededError, Reject
@@ -123,7 +124,8 @@ def body(self, script, items, flavour=None):
 def case(seed):
     """The task's options, and its script."""
     rng = random.Random(seed)
-    options = {name: rng.choice(values) for name, values in OPTIONS.items() if rng.random() < 0.45}
+    # Copies, since Celery 5.5 writes into a task's `retry_kwargs`.
+    options = {name: copy(rng.choice(values)) for name, values in OPTIONS.items() if rng.random() < 0.45}
     script = [*rng.choices(RETRIES, k=rng.randrange(3)), (RETRIES + ENDS)[seed % len(RETRIES + ENDS)]]
     options |= {"default_retry_delay": rng.choice([0.05, 0.4]), "retry_backoff_max": 1, "retry_jitter": False}
     options |= {"time_limit": 1} if "too slow" in script else {}

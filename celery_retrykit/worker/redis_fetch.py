@@ -14,6 +14,7 @@ from uuid import uuid4
 
 from kombu.transport import redis, virtual
 from kombu.utils import json
+from redis import ConnectionError as RedisConnectionError
 from redis import ResponseError
 
 from celery_retrykit.log import logger, warn_rarely
@@ -80,7 +81,7 @@ class Fetcher:
         self._lists: list[tuple[str, str]] = []
         self._wait_on: str | None = None
         self._idle = False
-        #: Redis has refused the last command, as it does when it is full, or a replica.
+        #: Redis has refused the last command, as it does when it is full.
         self._was_refused = False
 
     def install(self) -> None:
@@ -142,9 +143,11 @@ class Fetcher:
         except ResponseError as error:
             if not is_outage(error):
                 raise
+            if is_from_a_replica(
+                error
+            ):  # kombu 5.5 would never poll again if only this connection were closed
+                raise RedisConnectionError(str(error)) from error
             warn_rarely("Cannot fetch from Redis as usual; this worker goes on trying", error)
-            if is_from_a_replica(error):
-                channel.client.connection.disconnect()
             self._idle, self._was_refused, self.pending_tag = True, True, None
             raise Empty from None
         finally:

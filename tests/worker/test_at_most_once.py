@@ -1,5 +1,6 @@
 """A body that must not be repeated is not, and is not lost either, whatever happens to its worker."""
 
+import celery
 import pytest
 
 from celery_retrykit import waiting_jobs
@@ -61,7 +62,10 @@ def test_a_run_that_outlives_its_connection_is_neither_repeated_nor_failed(make_
         ]
         site.until(lambda: ledger.read(key) and ledger.read(f"{key}2"))
         broker.control("close_all_connections", "test", "--global")
-        site.until(lambda: worker.log().count(f"[{results[0].id}] received") >= 5, 60)
+        copies = (
+            5 if celery.VERSION >= (5, 7) else 2
+        )  # an earlier pool hands the copy to a child that is busy
+        site.until(lambda: worker.log().count(f"[{results[0].id}] received") >= copies, 60)
         ledger.write(f"{key}.open")
         assert [site.ended(result) for result in results] == ["done"] * 2
         with site.app.connection_for_write() as fresh:
