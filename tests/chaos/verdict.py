@@ -88,4 +88,15 @@ def report(site, jobs, faults):
     wrong["stuck unique keys"] = held_keys()
     for name, found in wrong.items():
         print(f"  {name}: {len(found)} {sorted(found)[:10] or ''}", flush=True)
+    for job in sorted(too_often)[:3]:
+        _tell_the_story(site, job, faults.struck)
     return not any(wrong.values())
+
+
+def _tell_the_story(site, job, struck):
+    entries = [entry for entry in ledger.read(site.queue) if _job(entry) == job]
+    first, last = entries[0]["at"], entries[-1]["at"]
+    lines = [(e["at"], f"{e['event']} {e.get('attempt', '')} in process {e['pid']}") for e in entries]
+    near = [fault for fault in struck if fault.ended > first - 30 and fault.began < last]
+    lines += [(fault.began, f"{fault.name}, for {fault.ended - fault.began:.1f} s") for fault in near]
+    print(f"  job {job}:", *(f"    {at - first:6.1f} s  {what}" for at, what in sorted(lines)), sep="\n")
