@@ -22,8 +22,9 @@ class Struck(NamedTuple):
     name: str
     began: float
     ended: float
-    #: It can take an acknowledgement away, so that a job runs again.
-    may_repeat: bool
+    #: How many more runs it can cause: one by taking an acknowledgement away, and for the broker one more by
+    #: taking the confirmation of a retry that has arrived, which is then parked too.
+    repeats: int
 
 
 class Faults:
@@ -59,7 +60,7 @@ class Faults:
     def strike(self, name):
         began = time.time()
         (self.repeating | self.harmless)[name]()
-        self.struck.append(Struck(name, began, time.time(), name in self.repeating))
+        self.struck.append(Struck(name, began, time.time(), (name in self.repeating) + ("broker" in name)))
 
     def supervise(self):
         """Celery itself exits if it loses a child while it starts. No worker may die of anything else."""

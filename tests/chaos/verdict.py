@@ -45,7 +45,7 @@ def held_keys():
 def overrun(site, struck):
     """The jobs that ran more often than their policy and the faults explain.
 
-    A step is one attempt, after so many snoozes. Each fault that comes after a job's start may repeat its steps once.
+    A step is one attempt, after so many snoozes. Each fault that comes after a job's start may repeat its steps.
     """
     starts = defaultdict(lambda: defaultdict(list))
     for entry in ledger.read(site.queue):
@@ -65,7 +65,7 @@ def repeated(site):
 def _is_overrun(steps, struck):
     first = min(map(min, steps.values()))
     for (attempt, _), times in steps.items():
-        faults = sum(f.may_repeat and f.ended + _REACH >= first and f.began <= max(times) for f in struck)
+        faults = sum(f.repeats for f in struck if f.ended + _REACH >= first and f.began <= max(times))
         if attempt > MAX_ATTEMPTS or len(times) > 1 + faults:
             return True
     return False
