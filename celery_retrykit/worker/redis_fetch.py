@@ -12,6 +12,7 @@ from time import monotonic, time
 from typing import Any
 from uuid import uuid4
 
+import kombu
 from kombu.transport import redis, virtual
 from kombu.utils import json
 from redis import ConnectionError as RedisConnectionError
@@ -81,7 +82,7 @@ class Fetcher:
         self._lists: list[tuple[str, str]] = []
         self._wait_on: str | None = None
         self._idle = False
-        #: Redis has refused the last command, as it does when it is full.
+        #: Redis has refused the last command, as it does when it is full, or a replica.
         self._was_refused = False
 
     def install(self) -> None:
@@ -143,11 +144,11 @@ class Fetcher:
         except ResponseError as error:
             if not is_outage(error):
                 raise
-            if is_from_a_replica(
-                error
-            ):  # kombu 5.5 would never poll again if only this connection were closed
-                raise RedisConnectionError(str(error)) from error
             warn_rarely("Cannot fetch from Redis as usual; this worker goes on trying", error)
+            if is_from_a_replica(error):
+                if kombu.VERSION < (5, 7):  # it may never poll again if only this connection is closed
+                    raise RedisConnectionError(str(error)) from error
+                channel.client.connection.disconnect()
             self._idle, self._was_refused, self.pending_tag = True, True, None
             raise Empty from None
         finally:
