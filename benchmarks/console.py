@@ -1,6 +1,5 @@
-"""the admin with a million rows on PostgreSQL; ms, median (lowest to highest) of 7"""
+"""the admin with a million rows and a million parked jobs; ms, median (lowest to highest) of 7"""
 
-import logging
 import time
 import tracemalloc
 
@@ -9,50 +8,29 @@ from django.db import connection
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
 
+from benchmarks import million
 from benchmarks.harness import OURS, plain_redis, say, site_for, spread
 from celery_retrykit.operations.batches import run_batches
 from django_retrykit.models import FailedJob
-from tests import tasks
 from tests.support import servers
 
 ROWS = 1_000_000
-
-# Copies of one real row: 50 causes in 10 tasks over 30 days, every message different, nine in ten still failed.
-FILL = """
-INSERT INTO django_retrykit_failedjob (
-    job_id, generation, revision, task_id, task_name, queue, status, reason, attempts, exception_type,
-    exception_message, traceback, fingerprint, failed_at, changed_at, history, holds_chord, linked_ids,
-    parameters, redact, format_version, message
-)
-SELECT md5(i::text), 0, 1, md5(i::text)::uuid::text, 'shop.task' || i %% 10, 'queue' || i %% 3,
-    CASE WHEN i %% 10 = 0 THEN 'resolved' ELSE 'failed' END, reason, attempts, 'partner.Error' || i %% 50,
-    '503 Service Unavailable for order ' || i, traceback, md5((i %% 50)::text),
-    now() - (%s - i) * interval '2.5 seconds', now(), history, false, linked_ids, parameters, redact, 1, message
-FROM django_retrykit_failedjob, generate_series(1, %s) i
-"""
-
-
-def fill() -> None:
-    logging.disable(logging.ERROR)
-    tasks.play.apply(("bench", ["fail"]))
-    logging.disable(logging.NOTSET)
-    with connection.cursor() as cursor:
-        cursor.execute("SET maintenance_work_mem = '1GB'")
-        cursor.execute(
-            "SELECT indexname, indexdef FROM pg_indexes WHERE indexname ~ '^retrykit' AND tablename ~ 'failedjob'"
-        )
-        indexes = cursor.fetchall()
-        for name, _ in indexes:
-            cursor.execute(f"DROP INDEX {name}")
-        cursor.execute(FILL, (ROWS, ROWS))
-        for _, definition in indexes:
-            cursor.execute(definition)
-        cursor.execute("VACUUM ANALYZE")
 
 
 def pages() -> None:
     client, job = Client(), FailedJob.objects.get(pk=ROWS // 3)
     client.force_login(User.objects.create_superuser("admin"))
+    searches = {
+        "a value": "333332",
+        "a name and a value": "order_id%3D333332",
+        "an email address": "Customer333332@example.test",
+        "a task id": job.task_id,
+        "the start of a task id": job.task_id[:8],
+        "a word of every error": "unavailable",
+        "a value of every job": "19.90",
+        "a common and a rare word": "unavailable+333332",
+        "what no job has": "nowhere",
+    }
     for name, page in {
         "overview": "overview/",
         "incidents": "incidents/",
@@ -60,18 +38,23 @@ def pages() -> None:
         "filter by status and task": "?status__exact=failed&task_name=shop.task3",
         "filter by incident": f"?status__exact=failed&fingerprint={job.fingerprint}",
         "filter that finds nothing": "?reason__exact=crashed",
-        "search for a task id": f"?q={job.task_id}",
-        "search for a rare word": "?q=333333",
-        "search for an error class": "?q=Error17",
-        "search for a word in every row": "?q=unavailable",
+        "filter by part": "?part=partner7",
+        **{f"search for {what}": f"?q={query}" for what, query in searches.items()},
+        "waiting": "waiting/",
+        **{f"waiting, search for {what}": f"waiting/?q={query}" for what, query in searches.items()},
         "detail": f"{job.pk}/change/",
     }.items():
         times = []
         for _ in range(8):
             started = time.monotonic()
             with CaptureQueriesContext(connection) as queries:
-                assert client.get(f"/admin/django_retrykit/failedjob/{page}").status_code == 200
+                response = client.get(f"/admin/django_retrykit/failedjob/{page}")
             times.append(1000 * (time.monotonic() - started))
+        is_rare = "333332" in page or job.task_id[:8] in page
+        assert (response.status_code, response.text.count(f">{job.task_id}<") if is_rare else 0) == (
+            200,
+            is_rare * (1 if page.startswith("waiting") else 2),
+        ), name
         say(name, f"{spread(times[1:], 0)}; {len(queries)} queries")
 
 
@@ -92,8 +75,13 @@ def requeue(runtime: object) -> None:
 
 
 def main() -> None:
-    with plain_redis() as redis, servers.PostgreSQL() as database:
-        with site_for(OURS, redis, database=database.database()) as site:
-            fill()
-            pages()
-            requeue(site.runtime)
+    for server in (
+        servers.PostgreSQL(),
+        servers.MariaDB("--innodb-buffer-pool-size=6G", "--innodb-log-file-size=2G"),
+    ):
+        print(f"  On {type(server).__name__}")
+        with plain_redis() as redis, server as database:
+            with site_for(OURS, redis, database=database.database()) as site:
+                million.fill(site.runtime, ROWS)
+                pages()
+                requeue(site.runtime)

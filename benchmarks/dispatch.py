@@ -10,6 +10,7 @@ from django.db import connection
 from benchmarks.harness import OURS, plain_redis, say, site_for, spread
 from celery_retrykit.background import duties
 from celery_retrykit.jobs.dispatcher import dispatch_due
+from celery_retrykit.jobs.presence import Presence
 from celery_retrykit.jobs.sending import Outgoing
 from celery_retrykit.messages.compose import compose
 from celery_retrykit.stores.parking import Parked
@@ -63,7 +64,10 @@ def rate(site: Site, job: Parked) -> float:
 
 def lateness_ms(site: Site, job: Parked) -> list[float]:
     """From each of 20 jobs' due time until it is on the broker, with the dispatcher otherwise idle."""
-    tickers, late = [Ticker(site.runtime, group) for group in duties(site.runtime)], []
+    tickers, late = (
+        [Ticker(site.runtime, group) for group in duties(site.runtime, Presence(site.runtime))],
+        [],
+    )
     for ticker in tickers:
         ticker.start()
     for number in range(20):

@@ -2,16 +2,19 @@
 
 from functools import partial
 
-from celery_retrykit.jobs.dispatcher import POLL, UnsentRequeues, dispatch_due
+from celery_retrykit.jobs.dispatcher import POLL, dispatch_due, send_unsent_requeues
+from celery_retrykit.jobs.indexing import Indexer
+from celery_retrykit.jobs.presence import Presence
 from celery_retrykit.jobs.retention import prune
 from celery_retrykit.operations.batches import run_batches
+from celery_retrykit.operations.receipts import review_batches
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.ticker import Duty
 
 _DATABASE_POLL = 0.5
 
 
-def duties(runtime: Runtime) -> list[dict[str, Duty]]:
+def duties(runtime: Runtime, presence: Presence) -> list[dict[str, Duty]]:
     """The dispatcher's work by name, in a group for each thread.
 
     The groups keep one table's lock, one store's outage or a slow mail server from delaying the rest.
@@ -25,9 +28,15 @@ def duties(runtime: Runtime) -> list[dict[str, Duty]]:
             }
         ]
     if runtime.failures:
-        groups += [{"requeues": UnsentRequeues(runtime), "batches": partial(run_batches, runtime)}]
         groups += [
-            {"retention": partial(prune, runtime), **(runtime.database.duties() if runtime.database else {})}
+            {"requeues": partial(send_unsent_requeues, runtime), "batches": partial(run_batches, runtime)}
+        ]
+        groups += [
+            {
+                "receipts": partial(review_batches, runtime),
+                "retention": partial(prune, runtime),
+                **(runtime.database.duties() if runtime.database else {}),
+            }
         ]
     if runtime.database:
         groups += [
@@ -37,4 +46,9 @@ def duties(runtime: Runtime) -> list[dict[str, Duty]]:
                 )
             }
         ]
+    indexers = {
+        f"the index of parked jobs ({n})": Indexer(runtime, s) for n, s in enumerate(runtime.parking, 1)
+    }
+    if runtime.failures:
+        groups += [{"the index of rows": Indexer(runtime), **indexers}, {"the heartbeat": presence}]
     return groups

@@ -1,11 +1,13 @@
 """The bootsteps that retrykit adds to a worker."""
 
+from contextlib import suppress
 from typing import Any
 
 from celery import bootsteps
 
 from celery_retrykit.background import duties
 from celery_retrykit.checks import problems
+from celery_retrykit.jobs.presence import Presence
 from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.ticker import Ticker, stop
@@ -35,8 +37,13 @@ class Services(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def __init__(self, consumer: Any, **options: Any) -> None:
         runtime = get_runtime(consumer.app).detached
+        runtime.is_worker = True
         self.worker = Worker(runtime, consumer)
-        self.worker.tickers += [Ticker(runtime, group) for group in duties(runtime)]
+        self.presence = Presence(
+            runtime, lambda: [q.name for q in getattr(consumer.task_consumer, "queues", ())]
+        )
+        groups = [*duties(runtime, self.presence), {"trends": self.worker.trends.flush}]
+        self.worker.tickers += [Ticker(runtime, group) for group in groups]
         if address := runtime.settings.METRICS:
             from celery_retrykit import metrics
 
@@ -57,3 +64,6 @@ class Services(bootsteps.StartStopStep):  # type: ignore[misc]
         stop(self.worker.tickers)
         for finish in self.worker.on_shutdown:
             finish()
+        with suppress(Exception):  # a store that is down does not keep a worker from stopping
+            self.presence.leave()
+            self.worker.trends.flush()

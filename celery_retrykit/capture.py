@@ -24,6 +24,10 @@ _WRAPPERS = ("celery_retrykit.execution.", "celery_retrykit.task.", "celery.app.
 _VARYING = re.compile(r"\b[a-z][a-z0-9+.-]{0,20}://\S+|[\w.+-]+@[\w.-]+|[\w.-]*\d[\w.-]*", re.IGNORECASE)
 
 
+# In a URL, or as urllib3 words it.
+_HOST = re.compile(r"(?:://(?:[^\s/@]{0,300}@)?|\bhost=')([\w-][\w.-]{0,250}(?::\d{1,5})?)")
+
+
 @dataclass(frozen=True, slots=True)
 class ErrorText:
     type: str
@@ -49,6 +53,19 @@ def message_of(error: BaseException, limit: int = MESSAGE_LIMIT) -> str:
         return clean(masked(str(error)), limit)
     except Exception:
         return "<the error's __str__ raised>"
+
+
+def host_in(text: str) -> str:
+    return found[1].lower().rstrip(".") if (found := _HOST.search(text)) else ""
+
+
+def host_of(error: BaseException, message: str) -> str:
+    """The server that an HTTP client's error is about, if it says."""
+    for holder in ("request", "request_info", "response", None):
+        with suppress(Exception):
+            if url := getattr(getattr(error, holder, None) if holder else error, "url", None):
+                return host_in(masked(str(url)))
+    return host_in(message)
 
 
 def drop_our_frames(error: BaseException) -> None:

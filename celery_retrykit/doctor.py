@@ -10,7 +10,7 @@ from redis import ResponseError
 
 from celery_retrykit.checks import doubts, problems
 from celery_retrykit.execution.cover import cover_of
-from celery_retrykit.jobs import dispatcher
+from celery_retrykit.jobs import presence
 from celery_retrykit.log import error_line
 from celery_retrykit.operations.backlog import measure_backlog, measure_unsent
 from celery_retrykit.policy.durations import in_words
@@ -181,7 +181,7 @@ def _backlog(runtime: Runtime) -> Iterator[Finding]:
     if runtime.failures and runtime.failures.unsent(limit, 1):
         stuck.append("Requeued jobs have not been sent")
     for problem in stuck:
-        if dispatcher.is_alive(runtime):
+        if presence.has_dispatcher(runtime):
             yield Finding("warning", f"{problem}, though a dispatcher is alive.", "Read the workers' logs.")
         else:
             fix = "Start a worker, or: celery -A proj retrykit dispatch"

@@ -22,6 +22,7 @@ from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.policy.listeners import RetryListener
 from celery_retrykit.policy.retry_policy import RetryContext
 from celery_retrykit.runtime import Runtime
+from celery_retrykit.stores.trends import LAST_ATTEMPT
 
 _FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 _REFRESH = 5.0
@@ -33,6 +34,9 @@ def _counters() -> dict[str, Counter]:
     return {
         "attempts": Counter("retrykit_attempts", "Attempts that ended.", ["task", "outcome"]),
         "retries": Counter("retrykit_retries", "Retries that were scheduled.", ["task"]),
+        "late_successes": Counter(
+            "retrykit_successes_after_retry", "Jobs that succeeded at a later attempt.", ["task", "attempt"]
+        ),
         "give_ups": Counter("retrykit_give_ups", "Jobs that gave up.", ["task", "reason"]),
     }
 
@@ -40,6 +44,8 @@ def _counters() -> dict[str, Counter]:
 class Counting(RetryListener):
     def on_success(self, context: RetryContext) -> None:
         _counters()["attempts"].labels(context.task_name, "succeeded").inc()
+        if context.attempt > 1:
+            _counters()["late_successes"].labels(context.task_name, min(context.attempt, LAST_ATTEMPT)).inc()
 
     def on_error(self, context: RetryContext) -> None:
         _counters()["attempts"].labels(context.task_name, "failed").inc()

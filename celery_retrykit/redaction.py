@@ -9,6 +9,8 @@ from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
 MASK = "********"
+#: An argument whose name nobody knows may be a secret.
+UNNAMED = "#*"
 
 _SECRET_PART = re.compile(
     r"passw(or)?d|passphrase|secret|token|credential|authori[sz]ation|cookie|signature|bearer|cardnumber"
@@ -94,7 +96,7 @@ class Redactor:
                 key: MASK if self.is_secret(key) and item is not None else self.value(item, depth - 1)
                 for key, item in value.items()
             }
-        if self._is_secret_pair(value):
+        if self.is_secret_pair(value):
             return [value[0], MASK]
         if isinstance(value, list | tuple):
             return [self.value(item, depth - 1) for item in value]
@@ -118,7 +120,7 @@ class Redactor:
     def _is_secret_in_url(self, name: str) -> bool:
         return name.lower() == "key" or self.is_secret(unquote(name))
 
-    def _is_secret_pair(self, value: object) -> bool:
+    def is_secret_pair(self, value: object) -> bool:
         """Such as a header in a list of them."""
         is_pair = isinstance(value, list | tuple) and len(value) == 2
         return is_pair and isinstance(name := value[0], str) and len(name) <= 40 and self.is_secret(name)  # type: ignore[index]
@@ -133,7 +135,7 @@ class Redactor:
         if value is None or isinstance(value, bool) or depth == 0 or id(value) in seen:
             return
         items: Iterable[tuple[object, Any]]
-        if self._is_secret_pair(value):
+        if self.is_secret_pair(value):
             items = [(value[0], value[1])]
         elif isinstance(value, list | tuple | set | frozenset):
             items = (("", item) for item in value)

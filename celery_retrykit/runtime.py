@@ -14,6 +14,7 @@ from celery_retrykit.messages.publisher import Publisher
 from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.settings import Settings, get_settings
 from celery_retrykit.stores import redis_client
+from celery_retrykit.stores.activity import Activity, RedisActivity
 from celery_retrykit.stores.batches import BatchStore
 from celery_retrykit.stores.failures import FailureStore
 from celery_retrykit.stores.parking import Counters, Outbox, ParkingStore
@@ -22,6 +23,7 @@ from celery_retrykit.stores.redis_counters import RedisCounters
 from celery_retrykit.stores.redis_failures import RedisFailures
 from celery_retrykit.stores.redis_parking import RedisParking
 from celery_retrykit.stores.redis_unique import RedisUniqueKeys
+from celery_retrykit.stores.trends import RedisTrends, Trends
 from celery_retrykit.stores.unique import UniqueKeys
 
 
@@ -42,6 +44,11 @@ class Database(Protocol):
     def outbox(self) -> Outbox: ...
     @property
     def unique_keys(self) -> UniqueKeys: ...
+
+    @property
+    def activity(self) -> Activity: ...
+    @property
+    def trends(self) -> Trends: ...
 
     #: For the console's chart. Does no I/O.
     count_retry: Callable[[], None]
@@ -76,6 +83,8 @@ class Runtime:
         self.publisher = publisher
         self.codec = Codec(app)
         self.database_for = _database_for
+        #: Only a worker opens a pickle.
+        self.is_worker = False
 
     @property
     def broker(self) -> Broker:
@@ -116,6 +125,18 @@ class Runtime:
             return RedisBatches(failures, self.prefix)
         assert self.database
         return self.database.batches
+
+    @cached_property
+    def activity(self) -> Activity | None:
+        if self.database:
+            return self.database.activity
+        return RedisActivity(self.redis, self.prefix) if self.redis else None
+
+    @cached_property
+    def trends(self) -> Trends | None:
+        if self.database:
+            return self.database.trends
+        return RedisTrends(self.redis, self.prefix) if self.redis else None
 
     @cached_property
     def redis_parking(self) -> RedisParking | None:

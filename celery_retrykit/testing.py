@@ -57,7 +57,7 @@ def run_task(task: Any, /, *args: Any, **kwargs: Any) -> TaskRun:
     options = {"headers": headers or {}}
     real = get_runtime(task.app)
     runtime = Runtime(real.app, real.settings, real.publisher)
-    runtime.failures = MemoryFailures()
+    runtime.failures, runtime.trends = MemoryFailures(), None
     given = list(args), kwargs
     job = eager.new_job(runtime, task, given, options)
     (job, context, _, waits), result = eager.run_eagerly(job, partial(Task.apply, task), options, given)

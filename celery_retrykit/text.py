@@ -20,3 +20,7 @@ def clean(text: str, limit: int) -> str:
 
 def one_line(text: str, limit: int) -> str:
     return clean(text[: 2 * limit].replace("\n", "\\n").replace("\t", " "), limit)
+
+
+def count_of(number: int, thing: str = "job") -> str:
+    return f"{number:,} {thing}{'s' * (number != 1)}"

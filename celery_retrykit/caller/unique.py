@@ -1,6 +1,5 @@
 """Sending a unique job: its key and its message are stored together, or the job that has the key is found."""
 
-import inspect
 import json
 import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,7 +15,7 @@ from celery_retrykit.execution.cover import cover_of
 from celery_retrykit.guards.gate import key_text, key_value
 from celery_retrykit.jobs import revocations
 from celery_retrykit.jobs.outbox import Letter, send_parked
-from celery_retrykit.jobs.signatures import own_policy, signature_of
+from celery_retrykit.jobs.signatures import ANY_ARGUMENTS, own_policy, signature_of
 from celery_retrykit.log import warn_rarely
 from celery_retrykit.messages.header import UniqueKey
 from celery_retrykit.policy.errors import PolicyError
@@ -27,8 +26,7 @@ from celery_retrykit.stores.unique import Holder
 
 _MOST_TRIES = 50
 _UNTIL_WORKERS_KNOW = 60.0
-#: Of a task that the sender knows only by its name.
-_ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
+
 
 #: Makes the job's message, under the task id that it is given or else under its own.
 Write = Callable[[str | None], Letter]
@@ -47,7 +45,7 @@ def key_for(
 ) -> str | None:
     """None for a job that lacks a key, and so is no other's duplicate."""
     task = runtime.task_named(name)
-    signature = signature_of(task) if task else _ANY_ARGUMENTS
+    signature = signature_of(task) if task else ANY_ARGUMENTS
     if spec.key is None:
         bound = signature.bind_partial(*args, **kwargs)
         bound.apply_defaults()
@@ -57,7 +55,7 @@ def key_for(
         problem = f"this process has not imported the task, so pass {spec.key!r} by name."
         raise PolicyError(problem, "unique", f"Task {name!r}")
     else:
-        text = key_text(key_value(spec, signature, args, kwargs)) or ""
+        text = key_text(key_value(spec.key, signature, args, kwargs)) or ""
     return digest(spec.name or (task.name if task else name), text) if text else None
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import click
@@ -10,14 +10,24 @@ from celery import Celery
 from tqdm import tqdm
 
 from celery_retrykit.cli.failed import filter_options, misspelt_task, where
-from celery_retrykit.cli.output import dry_run_option, jobs, json_option, say, say_json, user
-from celery_retrykit.operations import batches
+from celery_retrykit.cli.output import (
+    dry_run_option,
+    in_sentences,
+    json_option,
+    say,
+    say_json,
+    user,
+)
+from celery_retrykit.operations import batches, readiness, search
 from celery_retrykit.operations.dry_run import obstacle
 from celery_retrykit.operations.errors import RequeueError
 from celery_retrykit.operations.queues import doubt_about
-from celery_retrykit.operations.requeue import ONE_BY_ONE, Requeuer
+from celery_retrykit.operations.requeue import ONE_BY_ONE, REQUEUEABLE, Requeuer, whereabouts
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.stores.failures import Row, Status
+from celery_retrykit.text import count_of
+
+_PAGE = 500
 
 
 class _BulkAction:
@@ -31,7 +41,8 @@ class _BulkAction:
         queue = options.pop("queue", None)
         if not (everything or any(options.values())):
             raise click.UsageError("Name the jobs by id or with a filter, or pass --all.")
-        self.where, self.unknown = where(options), set(options["ids"])
+        options["ids"] = search.whole_ids(self.runtime, options["ids"])
+        self.where, self.unknown = where(self.runtime, options), set(options["ids"])
         self.requeuer = Requeuer(self.runtime, by=user(), queue=queue)
         self.matched = self.done = 0
         self.facts: dict[str, Any] = {}
@@ -42,20 +53,42 @@ class _BulkAction:
         for row in tqdm(found, unit=" jobs", delay=1, leave=False, disable=None):
             self.matched += 1
             self.unknown -= {row.job_id, row.task_id}
-            if row.status in self.allowed:
+            if row.state in self.allowed:
                 yield row
+            else:
+                self.requeuer.skipped[whereabouts(row)] += 1
+
+    def unowned(self) -> Iterator[Row]:
+        """A row that is named by its id is taken from a batch too."""
+        rows = self.rows()
+        while page := list(islice(rows, _PAGE)):
+            owners = (
+                {}
+                if self.where.ids
+                else self.runtime.batches.owners([(r.job_id, r.generation) for r in page])
+            )
+            self.requeuer.left_to.update(owners.values())
+            yield from (row for row in page if row.job_id not in owners)
 
     def act(self) -> None:
-        act = self.requeuer.requeue if self.verb == "requeued" else self.requeuer.discard
-        for row in self.rows():
-            with suppress(RequeueError):
-                self.done += self.dry_run or act(row.job_id, row.generation, allowed=self.allowed)
+        is_requeue = self.verb == "requeued"
+        with self.requeuer as requeuer:
+            act = requeuer.requeue if is_requeue else requeuer.discard
+            for row in self.unowned() if is_requeue else self.rows():
+                try:
+                    self.done += self.dry_run or act(row.job_id, row.generation, allowed=self.allowed)
+                except RequeueError as error:
+                    requeuer.skipped[str(error).rstrip(".")] += 1
+        if requeuer.under_way:
+            self.lines.append(
+                f"A run is under way for {count_of(requeuer.under_way)}. `show` will have the outcome."
+            )
 
     def rehearse(self) -> None:
         store = self.runtime.need_failures()
         groups = Counter(
             (r.task_name, self.requeuer.queue or r.queue, obstacle(self.runtime, r, store.message(r.job_id)))
-            for r in self.rows()
+            for r in self.unowned()
         )
         self.done = groups.total()
         self.facts["groups"] = [
@@ -64,10 +97,13 @@ class _BulkAction:
         self.lines += [f"  {n:,} of {t} to the queue {q}: {o or 'ready'}" for (t, q, o), n in groups.items()]
 
     def start_batch(self, rate: float) -> None:
-        members = ((row.job_id, row.generation) for row in self.rows())
-        batch, self.done = batches.start(
-            self.runtime, members, rate, user(), self.where.task or "From the terminal", self.requeuer.queue
-        )
+        rows = [
+            ((r.job_id, r.generation), (r.task_name, r.exception_type, r.part), r.queue)
+            for r in self.unowned()
+        ]
+        members, title = [member for member, *_ in rows], batches.title_for(kind for _, kind, _ in rows)
+        self.requeuer.queues |= {self.requeuer.queue or queue for *_, queue in rows}
+        batch, self.done = batches.start(self.runtime, members, rate, user(), title, self.requeuer.queue)
         if batch:
             self.facts["batch"] = batch.id
             self.lines.append(
@@ -78,7 +114,10 @@ class _BulkAction:
         skipped, trouble = self.matched - self.done, self.requeuer.trouble
         unroutable = self.requeuer.unroutable
         self.done -= len(unroutable) * (self.verb == "requeued")
+        is_sent = self.verb == "requeued" and self.done and not (self.dry_run or trouble)
+        warnings = readiness.obstacles(self.runtime, sorted(self.requeuer.queues)) if is_sent else []
         if self.as_json:
+            self.facts["warnings"] = warnings
             counts = {
                 "dry_run": self.dry_run,
                 "matched": self.matched,
@@ -88,18 +127,21 @@ class _BulkAction:
             say_json(counts | {"unknown_ids": sorted(self.unknown), "not_sent_because": trouble} | self.facts)
         else:
             tense = "would be " if self.dry_run else "will be " if "batch" in self.facts else ""
-            say("\n".join([f"{jobs(self.done)} {tense}{self.verb}.", *self.lines]))
+            say("\n".join([f"{count_of(self.done)} {tense}{self.verb}.", *self.lines]))
+            for warning in warnings:
+                say(warning, err=True)
         if doubt := doubt_about(self.runtime, self.requeuer.queue):
             say(doubt, err=True)
         problems = [f"No job matches the id {id_!r}." for id_ in sorted(self.unknown)]
         if not self.matched and (hint := misspelt_task(self.runtime.app, self.where.task)):
             problems.append(hint)
         if skipped:
-            problems.append(
-                f"{jobs(skipped)} skipped: only a row that is {' or '.join(self.allowed)} can be {self.verb}."
-            )
+            left = {f"the batch {id_} is to send them": count for id_, count in self.requeuer.left_to.items()}
+            problems += in_sentences(self.requeuer.skipped + Counter(left)) or [
+                f"{count_of(skipped)} skipped."
+            ]
         if unroutable:
-            problems.append(f"{jobs(len(unroutable))} could not be sent. {unroutable[0]}")
+            problems.append(f"{count_of(len(unroutable))} could not be sent. {unroutable[0]}")
         if trouble:
             problems.append(f"Not all were sent ({trouble}); a dispatcher will send them.")
         if problems:
@@ -124,7 +166,7 @@ def requeue(app: Celery, /, rate: float | None, force: bool, **options: Any) -> 
     """Send failed jobs again, each with a fresh set of attempts."""
     if rate and force:
         raise click.UsageError("A paced requeue takes only failed jobs, so --force cannot apply.")
-    allowed = (Status.FAILED,) if rate else ONE_BY_ONE if force else (Status.FAILED, Status.RECOVERED)
+    allowed = (Status.FAILED,) if rate else (*REQUEUEABLE, Status.REQUEUED) if force else REQUEUEABLE
     action = _BulkAction(app, "requeued", allowed, options)
     if action.dry_run:
         action.rehearse()

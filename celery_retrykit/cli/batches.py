@@ -7,7 +7,15 @@ from typing import Any
 import click
 from celery import Celery
 
-from celery_retrykit.cli.output import from_now, json_option, say, say_json, say_table, user
+from celery_retrykit.cli.output import (
+    from_now,
+    json_option,
+    say,
+    say_json,
+    say_table,
+    user,
+    warn_of_obstacles,
+)
 from celery_retrykit.operations.batches import RequeueBatch
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.stores.batches import Batch
@@ -52,8 +60,11 @@ def batches(app: Celery, /, batch_id: str | None, action: str | None, as_json: b
         return
     handle = RequeueBatch(runtime, batch_id)
     if action and not getattr(handle, action)(user()):
-        raise click.ClickException(f"Cannot {action} a batch that is {handle.load().status}.")
-    facts = _summary(handle.load()) | asdict(handle.receipt())
+        raise click.ClickException(f"Cannot {action} a batch that is {handle.whereabouts()}.")
+    if action == "resume" and not as_json:
+        warn_of_obstacles(runtime)
+    receipt = handle.receipt()
+    facts = _summary(handle.load()) | asdict(receipt) | {"sent": receipt.sent}
     if as_json:
         say_json(facts)
     else:

@@ -5,7 +5,15 @@ from dataclasses import asdict
 import click
 from celery import Celery
 
-from celery_retrykit.cli.output import dry_run_option, json_option, say, say_json, say_table, user
+from celery_retrykit.cli.output import (
+    dry_run_option,
+    json_option,
+    say,
+    say_json,
+    say_table,
+    user,
+    warn_of_obstacles,
+)
 from celery_retrykit.operations import breakers as operations
 from celery_retrykit.runtime import get_runtime
 
@@ -26,7 +34,7 @@ def breakers(ctx: click.Context, as_json: bool) -> None:
                 b.name,
                 b.key or "",
                 b.state + " (forced)" * b.forced,
-                f"{b.failure_rate:.0%} of {b.calls}",
+                b.progress,
                 b.held,
             )
             for b in found
@@ -49,9 +57,14 @@ def _forcing(verb: str, state: str, help_text: str) -> None:
                 "With no Redis, each process has breakers of its own, which no command reaches."
             )
         operations.check_breaker_name(runtime, name)
+        doubt = operations.doubt_about_key(runtime, name, key)
         if not dry_run:
             operations.force_breaker(name, state, key, by=user(), app=app)
         say(f"The breaker {'would be' if dry_run else 'is'} {state}.")
+        if state == "closed":
+            warn_of_obstacles(runtime)
+        elif doubt:
+            say(doubt, err=True)
 
 
 _forcing("open", "open", "Hold the breaker's jobs until it is closed by hand.")

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+from contextlib import suppress
 from dataclasses import asdict
 
 import click
@@ -12,6 +13,7 @@ from celery_retrykit.checks import problems
 from celery_retrykit.cli.output import json_option, say, say_json, say_table
 from celery_retrykit.coverage import Coverage, coverage
 from celery_retrykit.doctor import examine
+from celery_retrykit.jobs.presence import Presence
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.ticker import Ticker, stop
 from celery_retrykit.worker import patches
@@ -99,12 +101,15 @@ def dispatch(app: Celery) -> None:
     interrupted = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: interrupted.set())
-    tickers = [Ticker(runtime, group) for group in duties(runtime)]
+    presence = Presence(runtime)
+    tickers = [Ticker(runtime, group) for group in duties(runtime, presence)]
     for ticker in tickers:
         ticker.start()
     say("Dispatching parked and requeued jobs.")
     interrupted.wait()
     stop(tickers)
+    with suppress(Exception):
+        presence.leave()
 
 
 COMMANDS = (policies, doctor, dispatch)

@@ -17,12 +17,14 @@ from celery_retrykit.cli.output import (
     say_json,
     say_table,
 )
+from celery_retrykit.jobs.describing import preview_text
 from celery_retrykit.jobs.revocations import parked_keys
 from celery_retrykit.messages.envelope import UnreadableMessage
+from celery_retrykit.operations import search
 from celery_retrykit.operations.arguments import Arguments
 from celery_retrykit.policy.durations import to_seconds
 from celery_retrykit.policy.errors import suggest
-from celery_retrykit.runtime import get_runtime
+from celery_retrykit.runtime import Runtime, get_runtime
 from celery_retrykit.stores.failures import Row, RowFilter, Status
 
 _SUMMARY = (
@@ -37,13 +39,31 @@ _SUMMARY = (
     "exception_message",
     "fingerprint",
     "failed_at",
+    "part",
 )
 
 
-def _ago(text: str) -> datetime:
+def duration(text: str) -> float:
     if not any(map(str.isalpha, text)):  # 7 is as likely to mean days as seconds
         raise ValueError(f"{text!r} needs a unit, such as 30m or 7d.")
-    return datetime.now(UTC) - timedelta(seconds=to_seconds(text))
+    return to_seconds(text)
+
+
+def _ago(text: str) -> datetime:
+    return datetime.now(UTC) - timedelta(seconds=duration(text))
+
+
+argument_option = click.option(
+    "--arg",
+    "arguments",
+    type=search.split_argument,
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="An argument's value, at any depth.",
+)
+part_option = click.option(
+    "--part", type=str.strip, metavar="TEXT", help="One part of an incident, such as a partner."
+)
 
 
 def filter_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -60,6 +80,8 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--fingerprint", type=str.strip, metavar="HEX", help="One cause, as `list --json` gives it."
         ),
+        part_option,
+        argument_option,
         click.option("--task", type=str.strip, metavar="NAME", help="A task's name, or a glob."),
         click.argument("ids", nargs=-1, type=str.strip),
     ):
@@ -67,9 +89,12 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def where(filters: dict[str, Any]) -> RowFilter:
+def where(runtime: Runtime, filters: dict[str, Any]) -> RowFilter:
     statuses = filters["statuses"] or (() if filters["ids"] else (Status.FAILED,))
-    return replace(RowFilter(**filters), statuses=() if "all" in statuses else statuses)
+    arguments = tuple(search.argument(runtime, *pair) for pair in filters["arguments"])
+    if arguments and any(islice(runtime.need_failures().unindexed(), 1)):
+        say("Some rows are not indexed yet, so --arg does not find them. Workers see to that.", err=True)
+    return replace(RowFilter(**filters), statuses=() if "all" in statuses else statuses, arguments=arguments)
 
 
 def misspelt_task(app: Celery, pattern: str | None) -> str:
@@ -84,9 +109,9 @@ def _summary(row: Row) -> dict[str, Any]:
     return {name: getattr(row, name) for name in _SUMMARY}
 
 
-def _say_rows(rows: list[Row]) -> None:
+def _say_rows(runtime: Runtime, rows: list[Row]) -> None:
     say_table(
-        ("TASK ID", "TASK", "STATUS", "REASON", "ATTEMPTS", "FAILED", "ERROR"),
+        ("TASK ID", "TASK", "STATUS", "REASON", "ATTEMPTS", "FAILED", "ARGUMENTS", "ERROR"),
         (
             (
                 r.task_id,
@@ -95,6 +120,7 @@ def _say_rows(rows: list[Row]) -> None:
                 r.reason,
                 r.attempts,
                 from_now(r.failed_at),
+                preview_text(r.preview, runtime.settings.redactor(), 60),
                 f"{r.exception_type}: {r.exception_message}",
             )
             for r in rows
@@ -109,12 +135,17 @@ def _say_rows(rows: list[Row]) -> None:
 @click.pass_obj
 def list_(app: Celery, /, limit: int, as_json: bool, **filters: Any) -> None:
     """List failed jobs, newest first."""
-    found = get_runtime(app).need_failures().find(where(filters))
+    runtime = get_runtime(app)
+    store, ids = runtime.need_failures(), filters["ids"]
+    prefixes = [
+        id_ for id_ in ids if search.may_be_cut_short(id_) and not any(store.find(RowFilter(ids=(id_,))))
+    ]
+    found = store.find(replace(where(runtime, filters), prefixes=tuple(prefixes)))
     rows = list(islice(found, limit or None))
     if as_json:
         say_json([_summary(row) for row in rows])
     elif rows:
-        _say_rows(rows)
+        _say_rows(runtime, rows)
     else:
         say(f"No job matches. {misspelt_task(app, filters['task'])}".strip())
     if next(found, None):
@@ -126,16 +157,16 @@ def list_(app: Celery, /, limit: int, as_json: bool, **filters: Any) -> None:
 @json_option
 @click.pass_obj
 def show(app: Celery, /, id_: str, as_json: bool) -> None:
-    """Show one job, by its task id or job id. Secrets are masked."""
+    """Show one job, by its task id or job id, or the start of one. Secrets are masked."""
     runtime = get_runtime(app)
-    rows = list(runtime.need_failures().find(RowFilter(ids=(id_,))))
+    rows = list(runtime.need_failures().find(RowFilter(ids=search.whole_ids(runtime, [id_]))))
     if not rows and parked_keys(runtime, id_):
         raise click.ClickException(
             "That job has no row, since it has not given up. It is parked: see `waiting`."
         )
     if len(rows) != 1:
         several = f"Several jobs have that task id. Name one: {', '.join(row.job_id for row in rows)}"
-        raise click.ClickException(several if rows else f"No row has the whole id {id_!r}.")
+        raise click.ClickException(several if rows else f"No row has the id {id_!r}.")
     row = rows[0]
     arguments: dict[str, Any] | None = None
     try:

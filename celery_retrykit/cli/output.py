@@ -2,14 +2,17 @@
 
 import getpass
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 import click
 
+from celery_retrykit.operations import readiness
 from celery_retrykit.policy import durations
-from celery_retrykit.text import clean, one_line
+from celery_retrykit.runtime import Runtime
+from celery_retrykit.text import clean, count_of, one_line
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
@@ -35,8 +38,13 @@ def from_now(moment: datetime) -> str:
     return durations.from_now(moment, datetime.now(UTC))
 
 
-def jobs(count: int) -> str:
-    return f"{count:,} job{'s' * (count != 1)}"
+def warn_of_obstacles(runtime: Runtime) -> None:
+    for obstacle in readiness.obstacles(runtime):
+        say(obstacle, err=True)
+
+
+def in_sentences(skipped: Counter[str]) -> list[str]:
+    return [f"{count_of(count)} skipped: {why}." for why, count in skipped.most_common(10)]
 
 
 def user() -> str:

@@ -1,82 +1,124 @@
 """The commands on parked jobs."""
 
-from itertools import islice
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import click
 from celery import Celery
 
+from celery_retrykit.cli.failed import argument_option, part_option
 from celery_retrykit.cli.output import (
     dry_run_option,
     from_now,
-    jobs,
+    in_sentences,
     json_option,
     say,
     say_json,
     say_table,
     user,
+    warn_of_obstacles,
 )
+from celery_retrykit.jobs.describing import preview_text
 from celery_retrykit.operations import drain as draining
-from celery_retrykit.operations.waiting import WaitingJob, waiting_jobs
-from celery_retrykit.runtime import get_runtime
+from celery_retrykit.operations import search
+from celery_retrykit.operations.parked_search import STATES, Found, ParkedFilter, find
+from celery_retrykit.operations.waiting import CANCEL, RUN_NOW, Handler, WaitingJob, as_waiting
+from celery_retrykit.runtime import Runtime, get_runtime
+from celery_retrykit.stores.index import About
+from celery_retrykit.stores.parking import Parked
+from celery_retrykit.text import count_of
 
 
 @click.command()
 @click.argument("ids", nargs=-1, type=str.strip)
 @click.option("--task", type=str.strip, metavar="NAME", help="A task's name, or a glob.")
+@argument_option
+@part_option
+@click.option("--state", type=click.Choice(STATES, case_sensitive=False), help="Why they wait.")
 @click.option(
     "--limit", type=click.IntRange(min=0), help="0 for no limit. Default: 100 to list, none to act."
 )
 @click.option("--run-now", is_flag=True, help="Make the jobs due.")
-@click.option("--cancel", is_flag=True, help="Drop the jobs for good.")
+@click.option("--cancel", is_flag=True, help="Give the jobs discarded rows, from which they can be requeued.")
 @dry_run_option
 @json_option
 @click.pass_obj
 def waiting(
     app: Celery,
+    /,
     ids: tuple[str, ...],
-    task: str | None,
     limit: int | None,
     run_now: bool,
     cancel: bool,
     dry_run: bool,
     as_json: bool,
+    **filters: Any,
 ) -> None:
     """List parked jobs, soonest first; run them now, or cancel them."""
-    acting = run_now or cancel
+    runtime, acting = get_runtime(app), run_now or cancel
     if run_now and cancel:
         raise click.UsageError("Choose one of --run-now and --cancel.")
-    if acting and not (ids or task):
-        raise click.UsageError("Name the jobs by task id, or with --task ('*' for all).")
-    matching = (job for job in waiting_jobs(task, app) if not ids or job.task_id in ids)
-    found = list(islice(matching, (None if acting else 100) if limit is None else limit or None))
+    if acting and not (ids or any(filters.values())):
+        raise click.UsageError("Name the jobs by task id or with a filter (--task '*' for all).")
+    filters["arguments"] = tuple(search.argument(runtime, *pair) for pair in filters["arguments"])
+    limit = (None if acting else 100) if limit is None else limit or None
+    found, problems = _find(runtime, ParkedFilter(**filters), ids, limit, acting)
+    jobs = found.jobs[:limit]
     if acting:
-        done = sum(dry_run or (job.run_now() if run_now else job.cancel()) for job in found)
-        verb = "made due" if run_now else "cancelled"
+        handler = Handler(runtime, user())
+        done = sum(
+            dry_run or (handler.run_now(j.key, j.token) if run_now else handler.cancel(j.key)) for j in jobs
+        )
         if as_json:
-            say_json({"dry_run": dry_run, "matched": len(found), "changed": done})
+            say_json({"dry_run": dry_run, "matched": len(jobs), "changed": done})
         else:
-            say(f"{jobs(done)} {'would be ' * dry_run}{verb}.")
-        if done < len(found) or set(ids) - {job.task_id for job in found}:
-            raise click.ClickException("Some of those jobs are not parked.")
-    elif as_json:
-        say_json(
-            [
-                {
-                    name: getattr(job, name)
-                    for name in ("task_id", "task_name", "why", "due_at", "unsent_since")
-                }
-                for job in found
-            ]
-        )
-    elif found:
-        say_table(
-            ("TASK ID", "TASK", "WHY", "DUE"),
-            ((j.task_id, j.task_name, _why(j), from_now(j.due_at)) for j in found),
-        )
+            say(f"{count_of(done)} {'would be ' * dry_run}{RUN_NOW if run_now else CANCEL}.")
+        if run_now and handler.done and not as_json:
+            warn_of_obstacles(runtime)
+        problems += in_sentences(handler.skipped)
     else:
-        say("No job is parked.")
-    if next(matching, None):
-        say(f"More jobs match than these {len(found)}. Raise --limit to reach them.", err=True)
+        if_none = "No parked job matches." if ids or any(filters.values()) else "No job is parked."
+        _say_jobs(runtime, jobs, as_json, "" if found.troubles else if_none)
+    if found.is_cut or len(found.jobs) > len(jobs):
+        say(f"More jobs match than these {len(jobs)}. Raise --limit to reach them.", err=True)
+    if problems := found.troubles + problems * acting:
+        raise click.ClickException(" ".join(problems))
+
+
+def _find(
+    runtime: Runtime, where: ParkedFilter, ids: Sequence[str], limit: int | None, acting: bool
+) -> tuple[Found, list[str]]:
+    """And a sentence for each id that no job has."""
+    if not ids:
+        return find(runtime, where, limit if where == ParkedFilter() else None), []
+    found, unknown = Found(), []
+    for id_ in dict.fromkeys(ids):
+        own = find(runtime, replace(where, id_prefix=id_), None)
+        known = {job.task_id for job in own.jobs if job.task_id == id_ or search.may_be_cut_short(id_)}
+        known = {search.only_one(id_, known)} if acting or id_ in known else known
+        jobs = [job for job in own.jobs if job.task_id in known]
+        found.jobs, found.troubles = sorted(found.jobs + jobs, key=lambda job: job.due), own.troubles
+        unknown += [f"No parked job has the id {id_!r}."] * (not jobs)
+    return found, unknown
+
+
+def _say_jobs(runtime: Runtime, parked: list[Parked], as_json: bool, if_none: str) -> None:
+    jobs = [(as_waiting(runtime, job), job.about or About()) for job in parked]
+    if as_json:
+        names = ("task_id", "task_name", "why", "due_at", "unsent_since")
+        say_json([{name: getattr(job, name) for name in names} | {"part": about.part} for job, about in jobs])
+    elif jobs:
+        redactor = runtime.settings.redactor()
+        say_table(
+            ("TASK ID", "TASK", "WHY", "DUE", "ARGUMENTS"),
+            (
+                (j.task_id, j.task_name, _why(j), from_now(j.due_at), preview_text(a.preview, redactor, 60))
+                for j, a in jobs
+            ),
+        )
+    elif if_none:
+        say(if_none)
 
 
 def _why(job: WaitingJob) -> str:
@@ -95,10 +137,10 @@ def drain(app: Celery, dry_run: bool, as_json: bool) -> None:
             {"dry_run": dry_run, "sent": drained.sent, "ended": drained.ended, "left": drained.left.total()}
         )
     else:
-        ended = f" {jobs(drained.ended)} had ended, and needed no message." * bool(drained.ended)
-        say(f"{jobs(drained.sent)} {'would be ' * dry_run}handed back to the broker.{ended}")
+        ended = f" {count_of(drained.ended)} had ended, and needed no message." * bool(drained.ended)
+        say(f"{count_of(drained.sent)} {'would be ' * dry_run}handed back to the broker.{ended}")
     if drained.left:
-        left = (f"Still parked: {jobs(count)}. {why}" for why, count in drained.left.most_common(10))
+        left = (f"Still parked: {count_of(count)}. {why}" for why, count in drained.left.most_common(10))
         raise click.ClickException("\n".join([*left, "Mend that, and drain again."]))
 
 

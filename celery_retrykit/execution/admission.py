@@ -41,7 +41,7 @@ def pass_guards(
         if not job.mode.in_worker or patience <= 0:
             return None
         ticket = job.header.ticket or now
-        return Hold(waiting(patience, str(guard), ticket).parked(runtime.codec), patience, ticket)
+        return Hold(waiting(patience, str(guard), ticket).described(runtime), patience, ticket)
 
     refusal = gate.enter(first=job.header.started is None, hold=hold)
     if not isinstance(refusal, Refusal):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from celery_retrykit.capture import capture, message_of, type_of
+from celery_retrykit.capture import capture, host_of, message_of, type_of
 from celery_retrykit.guards.gate import Gate
 from celery_retrykit.guards.guard import Departure
 from celery_retrykit.log import error_line, logger
@@ -164,6 +164,7 @@ class Attempts:
         context = self.context
         failed_at = datetime.fromtimestamp(now, UTC)
         message = message_of(error, HISTORY_MESSAGE_LIMIT)
+        context.host = host_of(error, message)
         history = (
             *context.history,
             Attempt(context.attempt, failed_at, type_of(error), message, context.next_wait),

@@ -7,8 +7,9 @@ from dataclasses import replace
 from celery_retrykit.execution import leftovers, workflow
 from celery_retrykit.execution.job import Job
 from celery_retrykit.execution.outcomes import Outcome, Retrying, RowChange
-from celery_retrykit.jobs import rows
+from celery_retrykit.jobs import discards, rows
 from celery_retrykit.jobs.feedback import report_first_attempt
+from celery_retrykit.jobs.sending import Outgoing, notice_for
 from celery_retrykit.log import warn_rarely
 from celery_retrykit.messages.publisher import announce
 
@@ -23,7 +24,9 @@ def carry_out(job: Job, outcome: Outcome) -> Iterator[None]:
     """
     mode, row, outgoing = job.mode, outcome.row, outcome.next
     report_first_attempt(job.runtime, outcome.batch, outcome.error)
-    if outgoing and mode.send and isinstance(outcome, Retrying) and not outcome.signal:
+    if outgoing and isinstance(outcome, Retrying) and _is_discarded(job, outgoing):
+        outgoing = notice_for(outgoing.envelope)
+    elif outgoing and mode.send and isinstance(outcome, Retrying) and not outcome.signal:
         outgoing = replace(outgoing, when_kept=announce(outgoing.envelope, trusted=True))
     if row and row.ending.error is None and workflow.continues(job.task):
         yield
@@ -37,12 +40,17 @@ def carry_out(job: Job, outcome: Outcome) -> Iterator[None]:
         mode.send(outgoing)
 
 
+def _is_discarded(job: Job, retry: Outgoing) -> bool:
+    is_requeued = job.header.generation and job.mode.in_worker
+    return bool(is_requeued) and not discards.may_retry(job.runtime, retry.envelope.header())
+
+
 def _write(job: Job, row: RowChange) -> RowChange | None:
     """Returns the row if it could not be written."""
     runtime, in_worker = job.runtime, job.mode.in_worker
     try:
         if runtime.failures:
-            rows.record(runtime, job.envelope.with_headers(row.header), row.ending)
+            rows.record(runtime, job.envelope.with_headers(row.header), row.ending, trusted=True)
     except Exception as error:
         then = "it will be written later" if in_worker else "the caller has the outcome"
         warn_rarely(f"Cannot write a job's row; {then}", error)

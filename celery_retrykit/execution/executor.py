@@ -22,7 +22,8 @@ from celery_retrykit.execution.outcomes import (
     Succeeded,
 )
 from celery_retrykit.guards.guard import AlreadyDone, Departure
-from celery_retrykit.jobs.sending import Outgoing
+from celery_retrykit.jobs import discards
+from celery_retrykit.jobs.sending import Outgoing, notice_for
 from celery_retrykit.jobs.signatures import parameters_of
 from celery_retrykit.log import error_line, logger
 from celery_retrykit.messages.envelope import Envelope
@@ -62,6 +63,7 @@ class Executor:
         #: Why the body is not to run, if that is known beforehand.
         self._obstacle: Failure | AlreadyDone | None = None
         self._asked: AskedRetry | None = None
+        self._waited = job.header.waited
 
     def __enter__(self) -> None:
         self._token = active_context.set(self.context)
@@ -90,6 +92,9 @@ class Executor:
             if isinstance(answer, Held):
                 return answer
             self._obstacle = answer
+        is_requeued = header.generation and job.mode.in_worker
+        if is_requeued and self._obstacle is None and not discards.may_begin(job.runtime, header):
+            return Deferred(next=notice_for(job.envelope))
         return None
 
     def execute(self, body: Callable[[], Any]) -> Outcome:
@@ -137,6 +142,7 @@ class Executor:
         """Run the body, and return its failure, or the outcome if it had none."""
         if self.job.header.started is None:
             self.attempts.start()
+        self._waited = self.job.real_waits()
         self.is_in_body = True
         try:
             try:
@@ -201,7 +207,7 @@ class Executor:
 
     def _header_for(self, envelope: Envelope) -> Header:
         job = self.job
-        return job.next_header(self.context, self._state()).but(
+        return self._next_header().but(
             task=job.header.task if envelope is job.envelope else tie(envelope.task_id),
             home=job.header.home or (None if envelope.route == job.envelope.route else job.envelope.route),
         )
@@ -224,7 +230,7 @@ class Executor:
                 holds_chord=holds_chord,
                 linked_ids=workflow.linked_ids(job.envelope),
             )
-            row = RowChange(ending, job.next_header(self.context, self._state()))
+            row = RowChange(ending, self._next_header())
         self.attempts.close()
         if recovered:
             return Succeeded(result=result, error=error, row=row, batch=job.header.batch)
@@ -258,7 +264,14 @@ class Executor:
     def _close_row(self, status: Status) -> RowChange | None:
         """Only a requeued job has a row to close, and a unique one a key to free."""
         header = self.job.header
-        return RowChange(Ending(status=status), header) if header.generation or header.unique else None
+        if not (header.generation or header.unique):
+            return None
+        return RowChange(Ending(status=status), header.but(waited=self._waited))
+
+    def _next_header(self) -> Header:
+        header = self.job.next_header(self.context, self._state())
+        header.waited = self._waited
+        return header
 
     def _state(self) -> str:
         try:

@@ -93,11 +93,28 @@ class Job:
         context.expires = None if self.cover.is_as_stock else self.envelope.time_in("expires")
         context.state = load_state(header.state)
         context.crashes, context.rule_counts = header.crashes, header.rule_counts
-        context.previous_wait, context.history = header.previous_wait, header.history
+        context.previous_wait, context.history, context.host = (
+            header.previous_wait,
+            header.history,
+            header.host,
+        )
         context.held = header.held + (0 if header.held_since is None else max(now - header.held_since, 0))
         if header.history:
             context.last_error = partial(rebuild, header.history[-1].error_type, header.history[-1].message)
         return context
+
+    def real_waits(self) -> dict[int, float] | None:
+        """The header's `waited`, given that an attempt begins now."""
+        header = self.header
+        if not header.history or (last := header.history[-1]).wait is None:
+            return header.waited
+        waited = self.now() - last.failed_at.timestamp()
+        if abs(waited - last.wait) < max(1, last.wait / 20):
+            return header.waited
+        kept = {each.number for each in header.history}
+        return {n: wait for n, wait in (header.waited or {}).items() if n in kept} | {
+            last.number: round(waited, 1)
+        }
 
     def next_header(self, context: RetryContext, state: str) -> Header:
         """The reverse of `new_context`, once an attempt is over."""
@@ -108,6 +125,7 @@ class Job:
             previous_wait=context.previous_wait,
             rule_counts=context.rule_counts,
             history=context.history,
+            host=context.host,
             state=state,
             batch=None,
             ticket=None,

@@ -24,12 +24,10 @@ def in_chord(task: Task) -> bool:
     return bool(task.request.chord or any(step["options"].get("chord") for step in task.request.chain or ()))
 
 
-def linked_ids(envelope: Envelope) -> list[str]:
+def linked_ids(envelope: Envelope, trusted: bool = True) -> list[str]:
     """The task ids of the later steps of the job's chain."""
     with suppress(UnreadableMessage):
-        return [
-            str(task_id) for task_id in _ids(envelope.payload(trusted=True)[2].get("chain") or ()) if task_id
-        ]
+        return [str(task_id) for task_id in _ids(envelope.payload(trusted)[2].get("chain") or ()) if task_id]
     return []
 
 

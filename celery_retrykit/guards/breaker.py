@@ -96,6 +96,12 @@ function op.report()
       put('probed', probed)
       if #probed >= tonumber(a.probes) then become(fails(probed) and 'open' or 'closed') end
     end
+    if a.key and not get('known') then  -- for a person who is to choose one
+      put('known', 1)
+      redis.call('ZADD', known, num(now), a.name .. '\\n' .. a.key)
+      redis.call('ZREMRANGEBYRANK', known, 0, -2001)
+      keep(known, 30 * 86400)
+    end
     remember()
     if a.outcome == '1' or #change > 0 then list() end
   end
@@ -132,9 +138,10 @@ function op.forget()
 end
 
 function op.force()
+  if a.seen and a.seen ~= (get('forced') and 'forced' or state) then return {'changed'} end
   become(a.state)
   redis.call('HDEL', data, 'forced')
-  if state == 'open' then put('forced', 1) else redis.call('PEXPIRE', data, 1000) end
+  if state == 'open' then put('forced', 1, 'by', a.by or '') else redis.call('PEXPIRE', data, 1000) end
   remember(math.max(state == 'open' and 30 * 86400 or 3600, queue_ttl()))
   list()
   set_timer(0)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from celery_retrykit.guards.script import Script
+from celery_retrykit.policy.durations import from_now
+from celery_retrykit.text import count_of
 
 STATES = ("open", "half_open", "closed")
 _PAGE = 200
@@ -24,6 +26,33 @@ class BreakerStatus:
     held: int
     since: datetime | None
     id: str
+    forced_by: str = ""
+    #: While it is half-open: how many probes decide, and how those that have reported went.
+    probes: int = 0
+    probes_succeeded: int = 0
+    probes_failed: int = 0
+    #: While it is open by itself: when it lets a probe through.
+    until: datetime | None = None
+
+    @property
+    def progress(self) -> str:
+        """In words, what it goes by in its state."""
+        if self.forced:
+            return f"Forced{f' by {self.forced_by}' * bool(self.forced_by)}, until someone closes it"
+        if self.state == "half_open":
+            failed = f", and {self.probes_failed} failed" * bool(self.probes_failed)
+            return f"{self.probes_succeeded} of {count_of(self.probes, 'probe')} succeeded{failed}"
+        rate = (
+            f"{self.failure_rate:.0%} of {count_of(self.calls, 'call')} failed"
+            if self.calls
+            else "No calls yet"
+        )
+        if self.until is None:
+            return rate
+        now = datetime.now(UTC)
+        return f"{rate}; " + (
+            "its next job is a probe" if self.until <= now else f"probes {from_now(self.until, now)}"
+        )
 
 
 class BreakerList:
@@ -63,6 +92,14 @@ class BreakerList:
             )
         return dict(zip(wanted, pipeline.execute(), strict=True))
 
+    def known_keys(self) -> dict[str, list[str]]:
+        """By name, the keys that have had a call lately, failed or not."""
+        found: dict[str, list[str]] = {}
+        for entry in self.client.zrevrange(self.script.known, 0, -1):
+            name, _, key = entry.decode().partition("\n")
+            found.setdefault(name, []).append(key)
+        return found
+
     def load(self, ids: Sequence[str]) -> list[BreakerStatus]:
         pipeline = self.client.pipeline(transaction=False)
         for id_ in ids:
@@ -90,7 +127,7 @@ def _starting(prefix: str) -> tuple[str, str]:
 
 
 def _status(id_: str, fields: dict[str, str], held: int) -> BreakerStatus:
-    window = fields.get("window", "")
+    window, is_open = fields.get("window", ""), fields.get("state") == "open" and "forced" not in fields
     return BreakerStatus(
         name=fields.get("name", ""),
         key=fields.get("key"),
@@ -101,4 +138,9 @@ def _status(id_: str, fields: dict[str, str], held: int) -> BreakerStatus:
         held=held,
         since=datetime.fromtimestamp(float(fields["since"]), UTC) if "since" in fields else None,
         id=id_,
+        forced_by=fields.get("by", "") if "forced" in fields else "",
+        probes=int(fields.get("probes", 1)),
+        probes_succeeded=fields.get("probed", "").count("0"),
+        probes_failed=fields.get("probed", "").count("1"),
+        until=datetime.fromtimestamp(float(fields["until"]), UTC) if is_open and "until" in fields else None,
     )

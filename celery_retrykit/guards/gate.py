@@ -2,14 +2,13 @@
 
 import inspect
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from celery_retrykit.capture import digest
 from celery_retrykit.guards.guard import AlreadyDone, Applicant, Departure, Guard, HowToHold, Refusal
 from celery_retrykit.guards.kinds import KINDS
 from celery_retrykit.guards.script import GuardState
-from celery_retrykit.policy.guards import GuardSpec
 from celery_retrykit.policy.retry_policy import RetryContext
 from celery_retrykit.redaction import Redactor
 from celery_retrykit.text import one_line
@@ -35,8 +34,8 @@ class Gate:
         for guard in KINDS:
             if (spec := getattr(context.policy, guard.kind)) is None or guard.kind not in states:
                 continue
-            key = key_text(guard.key_for(key_value(spec, signature, args, kwargs), context.task_id))
-            shown = key and _shown(key, spec, context, redactor)
+            key = key_text(guard.key_for(key_value(spec.key, signature, args, kwargs), context.task_id))
+            shown = key and shown_key(key, spec.key, context.mask or str, redactor)
             name = spec.name or context.task_name
             self.guards.append(guard(states[guard.kind], spec, applicant, name, key, shown))
 
@@ -60,16 +59,17 @@ def key_text(value: object) -> str | None:
 
 
 def key_value(
-    spec: GuardSpec, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+    key: Any, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> object:
-    if not isinstance(spec.key, str):
-        return spec.key and spec.key(*args, **kwargs)
+    """`key` is an argument's name, a function of the arguments, or None."""
+    if not isinstance(key, str):
+        return key and key(*args, **kwargs)
     bound = signature.bind_partial(*args, **kwargs)
     bound.apply_defaults()
-    return bound.arguments[spec.key] if spec.key in signature.parameters else kwargs.get(spec.key)
+    return bound.arguments[key] if key in signature.parameters else kwargs.get(key)
 
 
-def _shown(key: str, spec: GuardSpec, context: RetryContext, redactor: Redactor) -> str:
-    if isinstance(spec.key, str) and redactor.is_secret(spec.key):
-        return f"#{digest(key)[:8]}"
-    return one_line(context.mask(key) if context.mask else key, 100)
+def shown_key(text: str, key: object, mask: Callable[[str], str], redactor: Redactor) -> str:
+    if isinstance(key, str) and redactor.is_secret(key):
+        return f"#{digest(text)[:8]}"
+    return one_line(mask(text), 100)

@@ -8,6 +8,7 @@ from celery_retrykit.guards.concurrency import Concurrency
 from celery_retrykit.guards.guard import Guard
 from celery_retrykit.guards.idempotency import Idempotency
 from celery_retrykit.guards.script import GuardState, Script
+from celery_retrykit.stores.parking import Parked
 from celery_retrykit.stores.redis_parking import RedisParking
 
 #: In the order in which a job meets them.
@@ -20,6 +21,11 @@ class RedisGuards:
     def __init__(self, parking: RedisParking, prefix: str) -> None:
         self.by_kind = {guard.kind: Script(guard.lua, parking, prefix) for guard in KINDS}
         self.breaker = self.by_kind[Breaker.kind]
+
+    def withdraw(self, job: Parked) -> None:
+        """Take a job out of the queue of the guard that holds it, if one does."""
+        if script := self.by_kind.get(job.guard.partition(":")[0]):
+            script.call("withdraw", job.guard, job=job.key)
 
     def tick(self) -> bool:
         """Let each guard whose timer has run out wake its jobs. True if there may be more of them."""

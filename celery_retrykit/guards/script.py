@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from celery_retrykit.capture import digest
 from celery_retrykit.stores.parking import Parked
-from celery_retrykit.stores.redis_parking import LUA_PARKING, RedisParking, label_of
+from celery_retrykit.stores.redis_parking import LUA_PARKING, RedisParking, about_of, label_of
 
 GUARD_FORMAT = 1
 
@@ -22,7 +22,7 @@ _OK: list[Any] = [b"ok", b"", [], []]
 _PRELUDE = (
     LUA_PARKING
     + """
-local timers, index, by_state, entries, data, queue, leases = unpack(KEYS, #KEYS - 6)
+local timers, index, by_state, entries, known, data, queue, leases = unpack(KEYS, #KEYS - 7)
 local a = {}
 for i = 1, #ARGV, 2 do a[ARGV[i]] = ARGV[i + 1] end
 
@@ -62,6 +62,7 @@ local function wake(count)
     -- The job may have been cancelled since, or be parked for another reason.
     if redis.call('ZSCORE', due, key) and string.find(redis.call('HGET', labels, key) or '', a.id, 1, true) then
       woken[#woken + 1] = key
+      redis.call('ZREM', held, key)
       wait_until(key, now - 0.01 + #woken / 1000000)
     end
   end
@@ -70,7 +71,7 @@ end
 -- Refuses the job. It is held if it came with its message, which it sends only once it has been refused.
 local function refuse()
   if not a.message then return {'refused', num(now)} end
-  park(a.job, a.label, a.message, a.wait)
+  park(a.job, a.label, a.message, a.wait, a.about)
   redis.call('ZADD', held, 0, a.job)
   redis.call('ZADD', queue, a.ticket, a.job)
   keep(queue, a.wait + 60)
@@ -79,6 +80,8 @@ local function refuse()
 end
 if a.job then redis.call('ZREM', queue, a.job) end
 local op = {}
+-- Takes the job out of the queue, as any call that names it does.
+function op.withdraw() end
 function op.renew()
   lease(a.holder, a.lease)
 end
@@ -127,14 +130,16 @@ class Script:
         self.prefix = f"{prefix}:guard:{GUARD_FORMAT}"
         self.timers, self.index = f"{self.prefix}:timers", f"{self.prefix}:breakers"
         self.by_state, self.entries = f"{self.index}:by-state", f"{self.index}:entries"
+        self.known = f"{self.index}:keys"
         self._script = self.client.register_script(f"{_PRELUDE}{lua}\nreturn op[a.op]()")
 
     def call(self, op: str, id_: str, hold: Hold | None = None, **arguments: Any) -> Answer:
         if hold:
             arguments |= {"label": label_of(hold.parked, id_), "message": hold.parked.message}
-            arguments |= {"wait": hold.wait, "ticket": hold.ticket}
+            arguments |= {"about": about_of(hold.parked), "wait": hold.wait, "ticket": hold.ticket}
         pairs = {"op": op, "id": id_, "lease": LEASE, **arguments}
-        keys = [*self.parking_keys, self.timers, self.index, self.by_state, self.entries, *self.keys_of(id_)]
+        shared = [self.timers, self.index, self.by_state, self.entries, self.known]
+        keys = [*self.parking_keys, *shared, *self.keys_of(id_)]
         reply = self._script(keys, [part for pair in pairs.items() if pair[1] is not None for part in pair])
         given: list[Any] = reply or []
         word, detail, woken, change = given + _OK[len(given) :]

@@ -26,14 +26,6 @@ POLL = 0.25
 _AFTER_ERROR = 1.0
 _SKIP_FOR = 15.0
 
-_HEARTBEAT = "dispatcher"
-_HEARTBEAT_EVERY = 5.0
-
-
-def is_alive(runtime: Runtime) -> bool:
-    """Whether any dispatcher has been seen lately."""
-    return bool(runtime.counters and runtime.counters.present([_HEARTBEAT]))
-
 
 def dispatch_due(runtime: Runtime, store: ParkingStore, poll: float = POLL) -> float:
     jobs = store.lease(_PIPELINED_BATCH if runtime.publisher.pipeline else BATCH, LEASE)
@@ -132,25 +124,15 @@ def _open(runtime: Runtime, job: Parked) -> Envelope | None:
         return None
 
 
-class UnsentRequeues:
-    """Sends requeues whose own publish did not happen, and shows that a dispatcher is alive."""
-
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
-        self.next_heartbeat = 0.0
-
-    def __call__(self) -> float:
-        runtime = self.runtime
-        if runtime.counters and time.monotonic() >= self.next_heartbeat:
-            self.next_heartbeat = time.monotonic() + _HEARTBEAT_EVERY
-            runtime.counters.bump(_HEARTBEAT, 4 * _HEARTBEAT_EVERY)
-        sent = 0
-        for job_id in runtime.need_failures().unsent(time.time(), BATCH):
-            try:
-                owed.send_owed(runtime, job_id)
-                sent += 1
-            except Exception as error:
-                warn_rarely("Cannot send a requeued job; it will be tried again", error)
-                if isinstance(error, BrokerUnavailable):
-                    break
-        return 0 if sent == BATCH else _AFTER_ERROR
+def send_unsent_requeues(runtime: Runtime) -> float:
+    """Those whose own publish did not happen."""
+    sent = 0
+    for job_id in runtime.need_failures().unsent(time.time(), BATCH):
+        try:
+            owed.send_owed(runtime, job_id)
+            sent += 1
+        except Exception as error:
+            warn_rarely("Cannot send a requeued job; it will be tried again", error)
+            if isinstance(error, BrokerUnavailable):
+                break
+    return 0 if sent == BATCH else _AFTER_ERROR

@@ -49,9 +49,9 @@ class Letter(Outgoing):
 
     def to_park(self, runtime: Runtime) -> tuple[Parked, float]:
         """And for how long. A dispatcher sends a message with no ETA, so it must not have this one any sooner."""
-        parked = self.parked(runtime.codec)
         if self.why != UNSENT:
-            return parked, self.wait
+            return self.described(runtime), self.wait
+        parked = self.parked(runtime.codec)  # it is indexed only if it stays
         return replace(parked, unsent_since=max(time.time(), self.due)), max(self.wait, _GRACE)
 
 

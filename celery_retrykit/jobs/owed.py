@@ -82,9 +82,10 @@ def _next_message(runtime: Runtime, row: Row) -> Envelope:
         )
     else:
         _forget_results(runtime, envelope, [envelope.task_id, *row.linked_ids])
-    batch = next(
-        (event.get("batch") for event in reversed(row.history) if event["event"] == "requeued"), None
+    last: dict[str, Any] = next(
+        (event for event in reversed(row.history) if event["event"] == "requeued"), {}
     )
+    batch = None if last.get("unwatched") else last.get("batch")
     header = envelope.header().afresh(
         job=row.job_id, generation=row.generation, work=work, batch=None if work else batch
     )

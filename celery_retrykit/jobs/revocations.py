@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from celery.app.task import Context
 
-from celery_retrykit.capture import ErrorText
 from celery_retrykit.jobs import rows
+from celery_retrykit.log import warn_rarely
 from celery_retrykit.messages.envelope import Envelope
 from celery_retrykit.messages.header import Header, tie
-from celery_retrykit.messages.work import Report, ResultToReport
+from celery_retrykit.messages.work import ResultToReport
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.parking import Parked, ParkingStore
 
@@ -43,17 +43,14 @@ def claim_parked(runtime: Runtime, task_id: str) -> Iterator[tuple[ParkingStore,
                 yield store, job
 
 
-def end(runtime: Runtime, envelope: Envelope, by: str) -> Envelope:
-    """Show a parked job as revoked, and return the notice with which a worker tells its chord and the signals."""
-    header = envelope.header()
-    rows.reopen(runtime, header, by)
+def end(runtime: Runtime, envelope: Envelope) -> None:
+    """Show a parked job as revoked."""
+    rows.reopen(runtime, envelope.header())
     request = Context(envelope.headers, **envelope.properties)
-    runtime.app.backend.mark_as_revoked(envelope.task_id, "revoked", request, not request.ignore_result)
-    # The first release takes this for a failure to report, and so does not run the body either.
-    report = Report(error=ErrorText("celery.exceptions.TaskRevokedError", "revoked"), is_revoked=True)
-    return envelope.with_headers(
-        header.but(work=ResultToReport(report=report), not_before=None), expires=None
-    )
+    try:
+        runtime.app.backend.mark_as_revoked(envelope.task_id, "revoked", request, not request.ignore_result)
+    except Exception as error:
+        warn_rarely("Cannot store the state of a revoked job; the worker that gets its notice will", error)
 
 
 def is_notice(header: Header) -> bool:

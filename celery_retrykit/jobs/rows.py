@@ -3,6 +3,8 @@
 Each is conditional on the job's generation, so a stale duplicate cannot undo what happened since.
 """
 
+import heapq
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -10,17 +12,23 @@ from typing import Any
 
 from celery_retrykit.capture import TRACEBACK_LIMIT, ErrorText, digest, type_of
 from celery_retrykit.jobs import unique_keys
+from celery_retrykit.jobs.describing import describe
 from celery_retrykit.jobs.signatures import own_secret_names, parameters_of
+from celery_retrykit.jobs.trends import count_give_up
 from celery_retrykit.log import warn_rarely
 from celery_retrykit.messages.envelope import Envelope
 from celery_retrykit.messages.header import Header
 from celery_retrykit.messages.work import Ending
 from celery_retrykit.outages import is_outage
+from celery_retrykit.policy.decision import Reason
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.failures import FailureStore, Row, Status
+from celery_retrykit.stores.index import About
 from celery_retrykit.text import clean, one_line
 
 EVENT_LIMIT = 200
+#: The event of an attempt that ended after its job was discarded.
+LATE_END = "ended_after_discard"
 _NAME_LIMIT = 255
 _MOST_CONFLICTS = 20
 _AWAITED = (Status.REQUEUED,)
@@ -53,59 +61,95 @@ def change(
     raise RuntimeError(f"The row of job {job_id} keeps changing.")
 
 
-def record(runtime: Runtime, envelope: Envelope, ending: Ending) -> None:
-    """Write down how a job ended, and free its unique key. Repeating this changes nothing."""
+def record(
+    runtime: Runtime, envelope: Envelope, ending: Ending, trusted: bool = False, about: About | None = None
+) -> None:
+    """Write down how a job ended, and free its unique key. Repeating this changes nothing.
+
+    `trusted` says that this process has decoded the message. `about` is what a worker has made of it.
+    """
     store, header = runtime.need_failures(), envelope.header()
     unique_keys.free(runtime, header)
     if ending.error is None:
-        closed = event(ending.status)
-        _end_requeue(store, header, lambda row: with_events(row, closed, status=ending.status, send_at=None))
+        events = [*story_of(header), event(ending.status)]
+        closed = {"status": ending.status, "send_at": None, "running_since": None}
+        if not _end_requeue(store, header, lambda row: with_events(row, *events, **closed)):
+            _note_late_end(store, header, ending)
         return
-
     route = header.home or envelope.route
-    message = runtime.codec.dump(
-        replace(envelope, route=route).with_headers(header.but(work=None, home=None))
+    stored = replace(envelope, route=route).with_headers(
+        header.but(work=None, home=None, notes=(), waited=None)
     )
+    message = runtime.codec.dump(stored)
     try:
         new = _new_row(envelope, header, ending, ending.error, route.queue)
         if task := runtime.task_named(envelope.task_name):
             new = replace(
                 new, parameters=parameters_of(task), redact=list(own_secret_names(runtime, task.name))
             )
-        _save_failure(store, header, new, message, ending)
+        if about or trusted or runtime.is_worker or envelope.is_safe_to_open:
+            new = new.described(about or describe(runtime, stored, new.error_text, trusted))
+        is_news = _save_failure(store, header, new, message, ending)
     except Exception as error:
         if is_outage(error):
             raise
         # Trying again would never help. The message is what a requeue needs, so the details make way.
-        bare = _bare_row(envelope, header, ending, route.queue, error)
-        _save_failure(store, header, bare, message, ending)
+        new = _bare_row(envelope, header, ending, route.queue, error)
+        is_news = _save_failure(store, header, new, message, ending)
         warn_rarely("Cannot store the details of a job's failure, so its row has only its message", error)
+    if is_news and ending.status != Status.DISCARDED:
+        count_give_up(runtime, new.task_name)
 
 
-def _save_failure(store: FailureStore, header: Header, new: Row, message: bytes, ending: Ending) -> None:
+def _save_failure(store: FailureStore, header: Header, new: Row, message: bytes, ending: Ending) -> bool:
+    """False if the row says so already, or has moved on."""
     if header.generation == 0 and store.save(new, message):
-        return
+        return True
 
     def again(row: Row) -> Row:
-        return with_events(replace(new, revision=row.revision, history=row.history), *new.history)
+        kept = replace(new, revision=row.revision, history=row.history)
+        if ending.status == Status.DISCARDED:  # cancelled: what it had failed with still stands
+            kept = replace(
+                row, status=new.status, changed_at=new.changed_at, send_at=None, running_since=None
+            )
+        return with_events(kept, *new.history)
 
     open_statuses = (Status.REQUEUED, Status.RESOLVED, Status.RECOVERED) if ending.overrules else _AWAITED
-    if _end_requeue(store, header, again, message, open_statuses) or store.get(header.job):
-        return
+    if _end_requeue(store, header, again, message, open_statuses):
+        return True
+    if store.get(header.job):
+        _note_late_end(store, header, ending)
+        return False
     if not store.save(new, message):  # the row was deleted while its job ran
         raise RuntimeError(f"The store refused the row of job {header.job}.")
+    return True
 
 
-def reopen(runtime: Runtime, header: Header, by: str = "") -> None:
-    """For a job that was cancelled: free its unique key and, if it was requeued, show it as failed again."""
+def _note_late_end(store: FailureStore, header: Header, ending: Ending) -> None:
+    """A job was discarded while an attempt was under way. It stays discarded, and its history has the outcome."""
+    error = ending.error
+    details = {"error_type": error.type, "message": clean(error.message, 400)} if error else {}
+    ended = event(LATE_END, outcome="failed" if error else ending.status, **details)
+
+    def step(row: Row) -> Row | None:
+        is_told = row.running_since is None and any(each["event"] == LATE_END for each in row.history[-3:])
+        if (row.status, row.generation) != (Status.DISCARDED, header.generation) or is_told:
+            return None
+        # Its chord was left to this attempt, which has left it to the row.
+        return with_events(
+            row, ended, running_since=None, send_at=time.time() if ending.holds_chord else row.send_at
+        )
+
+    if header.generation and ending.status != Status.DISCARDED:
+        change(store, header.job, step)
+
+
+def reopen(runtime: Runtime, header: Header) -> None:
+    """For a job that was revoked: free its unique key and, if it was requeued, show it as failed again."""
     unique_keys.free(runtime, header)
     if header.generation and runtime.failures:
-        cancelled = event("cancelled", by=by)
-        _end_requeue(
-            runtime.failures,
-            header,
-            lambda row: with_events(row, cancelled, status=Status.FAILED, send_at=None),
-        )
+        reopened = {"status": Status.FAILED, "send_at": None, "running_since": None}
+        _end_requeue(runtime.failures, header, lambda row: with_events(row, event("revoked"), **reopened))
 
 
 def _end_requeue(
@@ -128,11 +172,13 @@ def _bare_row(envelope: Envelope, header: Header, ending: Ending, queue: str, re
     kind = one_line(ascii(ending.error.type if ending.error else "")[1:-1], _NAME_LIMIT)
     error = ErrorText(kind, f"The details of this failure could not be stored ({type_of(refusal)}).")
     plain = ending.but(recover_error=None, linked_ids=[])
-    return _new_row(envelope, header.but(history=()), plain, error, queue)
+    return _new_row(envelope, header.but(history=(), notes=header.notes[-1:]), plain, error, queue)
 
 
-def _new_row(envelope: Envelope, header: Header, ending: Ending, error: ErrorText, queue: str) -> Row:
-    history: list[dict[str, Any]] = [
+def story_of(header: Header) -> list[dict[str, Any]]:
+    """What has happened since the job was sent or requeued."""
+    waited = header.waited or {}
+    attempts = [
         {
             "event": "attempt",
             "at": attempt.failed_at.isoformat(),
@@ -140,18 +186,25 @@ def _new_row(envelope: Envelope, header: Header, ending: Ending, error: ErrorTex
             "error_type": attempt.error_type,
             "message": attempt.message,
             "wait": attempt.wait,
+            **({"waited": waited[attempt.number]} if attempt.number in waited else {}),
         }
         for attempt in header.history
     ]
-    history.append(
-        event("gave_up", reason=ending.reason, error_type=error.type, message=clean(error.message, 400))
-    )
+    return list(heapq.merge(attempts, header.notes, key=lambda each: datetime.fromisoformat(each["at"])))
+
+
+def _new_row(envelope: Envelope, header: Header, ending: Ending, error: ErrorText, queue: str) -> Row:
+    history = story_of(header)
+    if ending.reason != Reason.CANCELLED:
+        history.append(
+            event("gave_up", reason=ending.reason, error_type=error.type, message=clean(error.message, 400))
+        )
     traceback = error.traceback
     if second := ending.recover_error:
         history.append(event("recover_failed", error_type=second.type, message=clean(second.message, 400)))
         parts = (clean(text, TRACEBACK_LIMIT // 2) for text in (traceback, second.traceback))
         traceback = "\nThen recover() raised:\n\n".join(parts)
-    elif ending.status != Status.FAILED:
+    elif ending.status == Status.RECOVERED:
         history.append(event(ending.status))
     task_name = one_line(envelope.task_name, _NAME_LIMIT)
     return Row(

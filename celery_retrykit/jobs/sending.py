@@ -3,17 +3,22 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from uuid import uuid4
 
-from celery_retrykit.capture import digest
+from celery_retrykit.capture import ErrorText, digest
 from celery_retrykit.jobs import revocations
+from celery_retrykit.jobs.describing import describe
 from celery_retrykit.log import logger, warn_rarely
 from celery_retrykit.messages.codec import Codec
 from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
-from celery_retrykit.messages.header import Header
+from celery_retrykit.messages.header import Header, tie
+from celery_retrykit.messages.work import Report, ResultToReport
+from celery_retrykit.policy.guards import GUARDS
 from celery_retrykit.runtime import Runtime
+from celery_retrykit.stores.failures import Row
+from celery_retrykit.stores.index import SHORTEST_PREFIX, About, facet, id_facet
 from celery_retrykit.stores.parking import Parked, ParkingStore
 from celery_retrykit.text import one_line
 
@@ -35,7 +40,7 @@ class Outgoing:
     def wait(self) -> float:
         return max(0.0, self.due - time.time())
 
-    def parked(self, codec: Codec) -> Parked:
+    def parked(self, codec: Codec, about: About | None = None) -> Parked:
         envelope = self.envelope
         return Parked(
             key=parking_key(envelope.header()),
@@ -44,12 +49,39 @@ class Outgoing:
             why=self.why,
             lane=digest(envelope.route.queue)[:8],
             message=codec.dump(envelope),
+            since=time.time(),
+            about=about,
         )
+
+    def described(self, runtime: Runtime) -> Parked:
+        """With what it is found by. One that only a worker may open is indexed later, by a worker."""
+        is_now = runtime.is_worker or self.envelope.is_safe_to_open
+        return self.parked(
+            runtime.codec, describe_parked(runtime, self.envelope, self.why) if is_now else None
+        )
+
+
+def describe_parked(runtime: Runtime, envelope: Envelope, why: str) -> About:
+    """A parking store has no columns to filter by, so each filter has a term."""
+    last = envelope.header().history[-1:]
+    error = "".join(f"{each.error_type.rpartition('.')[2]} {each.message}" for each in last)
+    about, task_id = describe(runtime, envelope, error), envelope.task_id
+    facets = (facet("task", envelope.task_name), facet("state", state_of(why)), facet("part", about.part))
+    ids = (id_facet(task_id), id_facet(task_id[:SHORTEST_PREFIX]))
+    return replace(about, terms=(*about.terms, *facets, *ids))
+
+
+def state_of(why: str) -> str:
+    return "held" if why.startswith(GUARDS) else why
 
 
 def parking_key(header: Header) -> str:
     """Copies of a job merge under it. One that may be dropped as a duplicate must not replace the real one."""
     return f"{header.task}.{uuid4().hex if header.is_doubtful else header.job}.{header.generation}"
+
+
+def parking_key_of(row: Row) -> str:
+    return f"{tie(row.task_id)}.{row.job_id}.{row.generation}"
 
 
 def must_park(runtime: Runtime, outgoing: Outgoing) -> bool:
@@ -82,7 +114,7 @@ def first_that_works(ways: list[Callable[[], None]] | list[partial[None]]) -> No
 def park(runtime: Runtime, store: ParkingStore, outgoing: Outgoing) -> None:
     # A write that hangs may still happen, beside the copy that the next store takes. A ping that hangs is harmless.
     store.ping()
-    store.park(outgoing.parked(runtime.codec), outgoing.wait)
+    store.park(outgoing.described(runtime), outgoing.wait)
     try:
         # A revoke that came while the job was running found nothing to cancel.
         if not revocations.is_notice(outgoing.envelope.header()) and revocations.revoked(
@@ -94,14 +126,24 @@ def park(runtime: Runtime, store: ParkingStore, outgoing: Outgoing) -> None:
         warn_rarely("Cannot check for revocations; the dispatcher will", error)
 
 
-def drop(runtime: Runtime, store: ParkingStore, job: Parked, by: str = "") -> None:
+def drop(runtime: Runtime, store: ParkingStore, job: Parked) -> None:
     """End a leased job as Celery ends a revoked one. A worker gets the notice, since only it may open the message."""
     with suppress(UnreadableMessage):
         envelope = runtime.codec.load(job.message)
-        notice = Outgoing(revocations.end(runtime, envelope, by), 0, "cancelled")
-        send(runtime, notice)
+        revocations.end(runtime, envelope)
+        send(runtime, notice_for(envelope))
     store.remove([job])
+    if runtime.redis_guards:
+        runtime.redis_guards.withdraw(job)
     logger.info("%s[%s]: cancelled while it waited", job.task_name, job.task_id)
+
+
+def notice_for(envelope: Envelope) -> Outgoing:
+    """The message with which a worker tells a job's result, its chord and the signals that it is revoked."""
+    # The first release takes this for a failure to report, and so does not run the body either.
+    report = Report(error=ErrorText("celery.exceptions.TaskRevokedError", "revoked"), is_revoked=True)
+    header = envelope.header().but(work=ResultToReport(report=report), not_before=None, batch=None)
+    return Outgoing(envelope.with_headers(header, expires=None), 0, "cancelled")
 
 
 def _hop(runtime: Runtime, outgoing: Outgoing) -> None:

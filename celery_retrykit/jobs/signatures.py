@@ -8,8 +8,12 @@ from typing import Any
 from celery import Task
 
 from celery_retrykit.policy.errors import PolicyError
+from celery_retrykit.policy.retry_policy import RetryPolicy
 from celery_retrykit.redaction import positional_names
 from celery_retrykit.runtime import Runtime
+
+#: Of a task that this process knows only by its name.
+ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 
 def signature_of(task: Task) -> inspect.Signature:
@@ -51,11 +55,16 @@ def own_policy(task: Task | type[Task] | None) -> Any:
     return getattr(task, "policy", None) if is_retry_task(task) else None
 
 
+def policy_named(runtime: Runtime, task_name: str) -> RetryPolicy | None:
+    """The policy that settings or its definition give the task of this name. None if it cannot be loaded here."""
+    task_name = runtime.settings.ALIASES.get(task_name, task_name)
+    try:
+        return runtime.settings.registry.for_task(task_name, own_policy(runtime.app.tasks.get(task_name)))
+    except PolicyError:
+        return None
+
+
 def own_secret_names(runtime: Runtime, task_name: str) -> tuple[str, ...]:
     """The names that settings and the task's policy add to those that look secret."""
-    task_name = runtime.settings.ALIASES.get(task_name, task_name)
-    own = own_policy(runtime.app.tasks.get(task_name))
-    try:
-        return runtime.settings.REDACT + runtime.settings.registry.for_task(task_name, own).redact
-    except PolicyError:
-        return runtime.settings.REDACT
+    policy = policy_named(runtime, task_name)
+    return runtime.settings.REDACT + (policy.redact if policy else ())

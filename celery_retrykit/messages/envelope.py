@@ -100,6 +100,10 @@ class Envelope:
             return max(int(self.headers.get("retries") or 0), 0) + 1
         return 1
 
+    @property
+    def is_safe_to_open(self) -> bool:
+        return self.content_type in _SAFE_CONTENT
+
     def header(self) -> Header:
         return Header.read(self.headers.get(HEADER), self.task_id)
 
@@ -128,7 +132,7 @@ class Envelope:
 
         `trusted` is for a process that has decoded this message already; no other opens a pickle.
         """
-        if not trusted and self.content_type not in _SAFE_CONTENT:
+        if not (trusted or self.is_safe_to_open):
             raise UnopenedMessage(f"A message of type {self.content_type} is opened only by a worker.")
         try:
             data = serialization.loads(

@@ -42,6 +42,12 @@ class Header(HeaderPart):
     previous_wait: float = 0.0
     rule_counts: tuple[int, ...] = ()
     history: tuple[Attempt, ...] = ()
+    #: By the number of the attempt before it, each wait that was much shorter or longer than planned.
+    waited: dict[int, float] | None = None
+    #: What people have done to the job while it had no row, as entries for the history of one.
+    notes: tuple[dict[str, Any], ...] = ()
+    #: The server that the latest error was about.
+    host: str = ""
     #: `context.state`, in kombu's JSON.
     state: str = "{}"
     #: Where the job was first sent, once a retry has moved it.

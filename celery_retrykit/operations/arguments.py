@@ -6,29 +6,28 @@ from typing import Any
 
 from celery_retrykit.jobs.signatures import misfit, own_secret_names, parameters_of
 from celery_retrykit.messages.envelope import Envelope
-from celery_retrykit.redaction import Redactor, by_name
+from celery_retrykit.redaction import UNNAMED, Redactor, by_name
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.failures import Row
-
-#: An argument whose name nobody knows may be a secret.
-_UNNAMED = "#*"
 
 
 class Arguments:
     """Raises UnreadableMessage for a message that only a worker may open."""
 
-    def __init__(self, runtime: Runtime, row: Row, envelope: Envelope) -> None:
+    def __init__(self, runtime: Runtime, row: Row | None, envelope: Envelope) -> None:
         self.runtime, self.row, self.envelope = runtime, row, envelope
         self.args, self.kwargs, self.workflow = envelope.payload()
         self.task = runtime.task_named(envelope.task_name)
-        self.parameters = row.parameters or (parameters_of(self.task) if self.task else [])
+        self.parameters = (row and row.parameters) or (parameters_of(self.task) if self.task else [])
         self.named = by_name(self.parameters, self.args, self.kwargs)
 
     @cached_property
     def redactor(self) -> Redactor:
         """By the names that were secret when the job failed, and those that are now."""
         now = own_secret_names(self.runtime, self.envelope.task_name)
-        return self.runtime.settings.redactor([_UNNAMED, *self.row.redact, *now]).learn(self.named)
+        return self.runtime.settings.redactor([UNNAMED, *(self.row.redact if self.row else ()), *now]).learn(
+            self.named
+        )
 
     @cached_property
     def masked(self) -> dict[str, Any]:

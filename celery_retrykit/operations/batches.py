@@ -10,35 +10,24 @@ from typing import Any
 from uuid import uuid4
 
 from celery_retrykit.log import logger
-from celery_retrykit.operations import pacing
+from celery_retrykit.operations import activity, pacing
 from celery_retrykit.operations.errors import RequeueError
 from celery_retrykit.operations.queues import check_queue
+from celery_retrykit.operations.readiness import broker_trouble
+from celery_retrykit.operations.receipts import Receipt, fate_of, review
 from celery_retrykit.operations.requeue import Requeuer
 from celery_retrykit.policy.errors import brief
 from celery_retrykit.runtime import Runtime
-from celery_retrykit.stores.batches import BATCH_FORMAT, MOVING, Batch, BatchStatus
-from celery_retrykit.stores.failures import Status
-from celery_retrykit.text import one_line
+from celery_retrykit.stores.batches import BATCH_FORMAT, MOVING, UNFINISHED, Batch, BatchStatus, Fate, Member
+from celery_retrykit.text import count_of, one_line
 
 SLOWEST_RATE, FASTEST_RATE = 0.001, 10_000
 
 _LEASE = 15.0
 _IDLE = 1.0
 _LOOK_AGAIN = 0.2
-
-
-@dataclass(frozen=True)
-class Receipt:
-    """What has become of a batch's jobs, as their rows stand now."""
-
-    succeeded: int
-    #: By error class.
-    failed_again: dict[str, int]
-    #: Sent, and queued, running or between attempts.
-    waiting: int
-    not_sent: int
-    #: Discarded, recovered, or pruned.
-    otherwise: int
+#: A batch that has heard nothing for this long tries afresh, if none of its jobs is out any more.
+_SILENCE = 3.0
 
 
 @dataclass(frozen=True)
@@ -55,36 +44,36 @@ class RequeueBatch:
 
     def pause(self, by: str = "") -> bool:
         note = f"Paused by {one_line(by, 255) or 'hand'}."
-        return self._steer(MOVING, lambda batch: replace(batch, status=BatchStatus.PAUSED, note=note))
+        return self._steer(
+            "paused", by, MOVING, lambda batch: replace(batch, status=BatchStatus.PAUSED, note=note)
+        )
 
     def resume(self, by: str = "") -> bool:
-        return self._steer((BatchStatus.PAUSED,), lambda batch: pacing.restarted(batch, time.time()))
+        self.receipt()  # which ends a batch that has nothing left
+        return self._steer(
+            "resumed", by, (BatchStatus.PAUSED,), lambda batch: pacing.restarted(batch, time.time())
+        )
 
     def cancel(self, by: str = "") -> bool:
         """The rows that it has not sent stay failed."""
         note = f"Cancelled by {one_line(by, 255) or 'hand'}."
-        unfinished = (*MOVING, BatchStatus.PAUSED)
-        return self._steer(unfinished, lambda batch: replace(batch, status=BatchStatus.CANCELLED, note=note))
-
-    def receipt(self) -> Receipt:
-        counts: Counter[str] = Counter()
-        errors: Counter[str] = Counter()
-        for share in self.runtime.batches.shares(self.id):
-            if share.was_sent and share.status == Status.FAILED:
-                errors[share.exception_type] += share.jobs
-            elif share.status in (Status.FAILED, Status.REQUEUED, Status.RESOLVED):
-                counts[share.status] += share.jobs
-        return Receipt(
-            succeeded=counts[Status.RESOLVED],
-            failed_again=dict(errors.most_common()),
-            waiting=counts[Status.REQUEUED],
-            not_sent=counts[Status.FAILED],
-            otherwise=self.load().total - counts.total() - errors.total(),
+        return self._steer(
+            "cancelled", by, UNFINISHED, lambda batch: replace(batch, status=BatchStatus.CANCELLED, note=note)
         )
 
-    def _steer(self, statuses: tuple[str, ...], step: Callable[[Batch], Batch]) -> bool:
+    def receipt(self) -> Receipt:
+        return review(self.runtime, self.load())
+
+    def whereabouts(self) -> str:
+        """Its status, and who has last steered it."""
+        last = activity.latest(self.runtime, self.id, 1)
+        who = "".join(f"; it was last {each.verb} {activity.by_whom(each.by)}" for each in last)
+        return f"{self.load().status}{who}"
+
+    def _steer(self, verb: str, by: str, statuses: tuple[str, ...], step: Callable[[Batch], Batch]) -> bool:
         while (batch := self.load()).status in statuses:
             if self.runtime.batches.save(step(batch)):
+                activity.note(self.runtime, by, verb, f"the requeue of {batch.title}", ref=batch.id)
                 return True
         return False
 
@@ -99,6 +88,19 @@ def check_rate(rate: Any) -> float:
     return number
 
 
+def title_for(kinds: Iterable[tuple[str, str, str | None]]) -> str:
+    """From the task, the error class and the part of each job, or of a sample."""
+    tasks, errors, parts = (
+        Counter(filter(None, column)) for column in [*zip(*kinds, strict=True), (), (), ()][:3]
+    )
+
+    def some(names: Counter[str]) -> str:
+        return ", ".join(name for name, _ in names.most_common(2)) + " and more" * (len(names) > 2)
+
+    classes = Counter({name.rpartition(".")[2]: count for name, count in errors.items()})
+    return f"{some(classes)} in {some(tasks)}" + f", for {some(parts)}" * bool(parts)
+
+
 def start(
     runtime: Runtime,
     members: Iterable[tuple[str, int]],
@@ -106,11 +108,15 @@ def start(
     by: str,
     title: str,
     queue: str | None = None,
+    batch_id: str | None = None,
 ) -> tuple[RequeueBatch | None, int]:
-    """Store a batch of these job ids and generations, for a dispatcher to run. None if there are no members."""
+    """Store a batch of these job ids and generations, for a dispatcher to run. None if it would have no members.
+
+    It leaves out the rows that another batch is to send.
+    """
     now, rate = time.time(), None if rate is None else check_rate(rate)
     batch = Batch(
-        id=uuid4().hex[:12],
+        id=batch_id or uuid4().hex[:12],
         status="",
         title=one_line(title, 255),
         by=one_line(by, 255),
@@ -120,6 +126,9 @@ def start(
         format_version=BATCH_FORMAT if queue else 1,
     )
     total = runtime.batches.create(pacing.restarted(batch, now), members)
+    if total:
+        pace = f"{count_of(total)}, " + (f"at {rate:g} a second" if rate else "all at once")
+        activity.note(runtime, by, "started", f"the requeue of {batch.title}", pace, batch.id)
     return RequeueBatch(runtime, batch.id) if total else None, total
 
 
@@ -135,32 +144,54 @@ def run_batches(runtime: Runtime) -> float:
 def _step(runtime: Runtime, before: Batch) -> float:
     """Send the next few jobs under a lease, and return when to look again. Repeating a step sends none twice."""
     store, started = runtime.batches, time.time()
-    batch, count = pacing.plan(before, started)
-    members = store.members(batch.id, batch.cursor, count or 1)
-    if not members:
-        batch = replace(batch, status=BatchStatus.DONE, note="")
-    if not (members and count):
-        if batch != before and store.save(batch) and batch.status == BatchStatus.PAUSED:
-            logger.warning("The requeue %s has paused. %s", batch.id, batch.note)
+    if not store.members(before.id, before.cursor, 1):
+        store.save(replace(before, status=BatchStatus.DONE, note=""))
+        return started + _LOOK_AGAIN
+    if trouble := broker_trouble(runtime):
+        # Its jobs' silence says nothing about them, or about the workers.
+        note = f"{trouble} The requeue goes on by itself when it is back."
+        store.save(replace(before, note=note, stalled_since=None, next_at=started + _IDLE))
+        return started + _IDLE
+    batch, count = pacing.plan(replace(before, note=""), started)
+    if not count:
+        _wait(runtime, before, batch)
         return started + _LOOK_AGAIN
     lease = started + _LEASE
     if not store.save(replace(batch, next_at=lease)):
         return started + _LOOK_AGAIN
-
-    requeuer = Requeuer(runtime, batch.by, batch.id if batch.rate else None, batch.queue)
-    cursor, sent = batch.cursor, 0
+    requeuer, cursor, sent = Requeuer(runtime, batch.by, batch, batch.queue), batch.cursor, 0
     try:
-        for member in members:
-            with suppress(RequeueError):
-                sent += requeuer.requeue(member.job_id, member.generation)
-            cursor = member.position
-            if requeuer.trouble or time.time() > started + _LEASE / 2:
+        for member in store.members(batch.id, batch.cursor, count):
+            if (fate := _send(requeuer, batch, member)) == Fate.PENDING:
+                break
+            cursor, sent = member.position, sent + (fate != Fate.SKIPPED)
+            if time.time() > started + _LEASE / 2:
                 break
     finally:
-        next_at = started + (sent / batch.pace if batch.rate else 0)
-        if requeuer.trouble:  # what is marked meanwhile would all be sent at once when the broker returns
-            next_at = time.time() + _LEASE
+        next_at = started + (sent / batch.pace if batch.rate else 0) + _LOOK_AGAIN * (cursor == batch.cursor)
         while (current := store.get(batch.id)) and current.next_at == lease:  # a person may have paused it
             if store.save(replace(current, cursor=cursor, sent=current.sent + sent, next_at=next_at)):
                 break
     return next_at
+
+
+def _send(requeuer: Requeuer, batch: Batch, member: Member) -> Fate:
+    """PENDING while the broker has not taken the job, which an earlier step may have marked as requeued."""
+    taken = requeuer.sent
+    try:
+        requeuer.requeue(member.job_id, member.generation)
+    except RequeueError:
+        requeuer.runtime.batches.settle(batch.id, {member.position: (Fate.SKIPPED, "")})
+        return Fate.SKIPPED
+    if requeuer.sent > taken:
+        return Fate.OUT
+    return fate_of(batch, member, requeuer.runtime.need_failures().get(member.job_id))[0]
+
+
+def _wait(runtime: Runtime, before: Batch, batch: Batch) -> None:
+    now = time.time()
+    ended = sum(batch.tally.get(fate, 0) for fate in (Fate.SUCCEEDED, Fate.FAILED, Fate.OTHERWISE))
+    if batch.status in MOVING and ended >= batch.sent and now - (batch.stalled_since or now) > _SILENCE:
+        batch = pacing.restarted(batch, now)  # a job that was discarded before it ran never reports
+    if batch != before and runtime.batches.save(batch) and batch.status == BatchStatus.PAUSED:
+        logger.warning("The requeue %s has paused. %s", batch.id, batch.note)

@@ -11,6 +11,7 @@ from celery_retrykit.guards.breaker import announce_change
 from celery_retrykit.guards.breaker_status import BreakerList, BreakerStatus
 from celery_retrykit.guards.gate import key_text
 from celery_retrykit.guards.script import guard_id
+from celery_retrykit.operations import activity
 from celery_retrykit.policy.errors import PolicyError, brief, suggest
 from celery_retrykit.policy.listeners import BreakerChange
 from celery_retrykit.policy.retry_policy import RetryPolicy
@@ -69,10 +70,17 @@ def force_breaker(
     )
 
 
-def force(runtime: Runtime, id_: str, name: str, key: str | None, state: str, by: str) -> None:
-    answer = (runtime.guards or runtime.local_guards)["breaker"].call(
-        "force", id_, state=state, name=name, key=key
-    )
+def force(
+    runtime: Runtime, id_: str, name: str, key: str | None, state: str, by: str, seen: str | None = None
+) -> bool:
+    """False if it is no longer as the person has `seen` it: "forced", or in that state by itself."""
+    breaker = (runtime.guards or runtime.local_guards)["breaker"]
+    answer = breaker.call("force", id_, state=state, name=name, key=key, by=one_line(by, 255), seen=seen)
+    if answer.word == "changed":
+        return False
+    if runtime.guards:
+        verb = "forced open" if state == "open" else "closed"
+        activity.note(runtime, by, verb, f"the breaker {title_of(name, key)}", ref=id_)
     if answer.change:
         own = {
             id(listener): listener
@@ -82,6 +90,26 @@ def force(runtime: Runtime, id_: str, name: str, key: str | None, state: str, by
         announce_change(
             BreakerChange(name, key, *answer.change), [*runtime.settings.listeners, *own.values()], by
         )
+    return True
+
+
+def title_of(name: str, key: str | None) -> str:
+    return name + (f"[{key}]" if key else "")
+
+
+def known_keys(runtime: Runtime) -> dict[str, list[str]]:
+    listed = _list(runtime)
+    return listed.known_keys() if listed else {}
+
+
+def doubt_about_key(runtime: Runtime, name: str, key: str | None) -> str | None:
+    """For a key that is about to be forced, if no job is known to have it."""
+    known = known_keys(runtime).get(name, [])
+    status = with_id(runtime, guard_id("breaker", name, key))
+    if key is None or key in known or (status and (status.calls or status.held)):
+        return None
+    advice = f" {suggest(key, known[:200])}" if known else ""
+    return one_line(f"No job has had the key {brief(key)} lately, so this may hold nothing.{advice}", 600)
 
 
 def check_breaker_name(runtime: Runtime, name: str) -> None:

@@ -66,6 +66,8 @@ def _hand_back(runtime: Runtime, store: ParkingStore, job: Parked, drained: Drai
         drained.left[obstacle] += 1
     else:
         store.remove([job])
+        if runtime.redis_guards:
+            runtime.redis_guards.withdraw(job)
 
 
 def _send(runtime: Runtime, envelope: Envelope, wait: float, drained: Drained) -> str | None:
@@ -74,7 +76,7 @@ def _send(runtime: Runtime, envelope: Envelope, wait: float, drained: Drained) -
     if isinstance(work := header.work, RowToWrite):
         rows.record(runtime, envelope, work.ending)
     elif revocations.revoked(runtime, [envelope.task_id]) or revocations.is_notice(header):
-        revocations.end(runtime, envelope, "")
+        revocations.end(runtime, envelope)
     elif work or header.is_doubtful:
         return _NEEDS_A_WORKER
     else:

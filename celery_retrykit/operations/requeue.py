@@ -1,49 +1,90 @@
 """Requeueing and discarding a row: the one implementation behind the admin, the commands and code."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
-
-from kombu.exceptions import EncodeError
+from functools import partial
+from itertools import islice
+from typing import Any, Self
 
 from celery_retrykit.jobs import rows
 from celery_retrykit.jobs.owed import publish, send_owed
+from celery_retrykit.jobs.sending import drop, parking_key_of
 from celery_retrykit.log import error_line, warn_rarely
 from celery_retrykit.messages.brokers.base import Unroutable
 from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
 from celery_retrykit.messages.routes import route_to
-from celery_retrykit.operations.arguments import Arguments
+from celery_retrykit.operations import activity
+from celery_retrykit.operations.editing import edited
 from celery_retrykit.operations.errors import RequeueError
 from celery_retrykit.operations.queues import check_queue
 from celery_retrykit.runtime import Runtime
-from celery_retrykit.stores.failures import ROW_FORMAT, Row, Status
+from celery_retrykit.stores.batches import Batch
+from celery_retrykit.stores.failures import CANCELLED, ROW_FORMAT, Row, Status
 from celery_retrykit.task.eager import replay
-from celery_retrykit.text import one_line
+from celery_retrykit.text import count_of, one_line
 
-#: The statuses that a person can still act on, by naming the row. Bulk actions take only failed rows.
+#: The states that a person can still act on, by naming the row. Bulk actions take only failed rows.
 ONE_BY_ONE = (Status.FAILED, Status.RECOVERED, Status.REQUEUED)
+REQUEUEABLE = (Status.FAILED, Status.RECOVERED, CANCELLED)
+_ACTIONS = ("requeued", "discarded", CANCELLED)
+_PAGE = 500
+_LEASE = 10.0
 
 
 @dataclass
 class Requeuer:
-    """Requeues and discards rows on behalf of one person, and counts what came of it."""
+    """Requeues and discards rows on behalf of one person, and counts what came of it.
+
+    As a context manager, it leaves one entry in the log of actions.
+    """
 
     runtime: Runtime
     by: str = ""
-    #: The paced requeue that the jobs report to.
-    batch: str | None = None
+    #: The batch that is doing this.
+    batch: Batch | None = None
     #: Where requeued jobs go, in place of their own queues.
     queue: str | None = None
+    #: Stands for the form that the person has sent, which a double click sends twice.
+    form: str = ""
+
+    #: The rows that were changed, by what was done to them.
+    done: Counter[str] = field(default_factory=Counter)
+    #: Rows that the same form had changed already.
+    repeats: int = 0
+    #: The rows that were left alone, by what had become of them.
+    skipped: Counter[str] = field(default_factory=Counter)
+    #: The rows that were left to a batch, by its id.
+    left_to: Counter[str] = field(default_factory=Counter)
+    #: Discarded rows that had an attempt under way.
+    under_way: int = 0
     #: Rows whose message the broker has taken.
     sent: int = 0
     #: Why sending stopped. The dispatcher sends the rest.
     trouble: str | None = None
     #: For each row that is failed again because it has no queue to go to, why.
     unroutable: list[str] = field(default_factory=list)
+    #: The tasks and the queues of the rows that were changed, and the last of those rows.
+    tasks: set[str] = field(default_factory=set)
+    queues: set[str] = field(default_factory=set)
+    last: Row | None = None
 
     def __post_init__(self) -> None:
         self.queue = check_queue(self.runtime, self.queue)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for verb, count in self.done.items():
+            assert self.last
+            subject, ref = f"{self.last.task_name}[{self.last.task_id}]", self.last.job_id
+            if count > 1:
+                subject, ref = f"{count_of(count)} of {', '.join(sorted(self.tasks))}", ""
+            activity.note(
+                self.runtime, self.by, verb, subject, f"To the queue {self.queue}" * bool(self.queue), ref
+            )
 
     def requeue(
         self,
@@ -53,44 +94,109 @@ class Requeuer:
         kwargs: Mapping[str, Any] | None = None,
         allowed: Sequence[str] = (Status.FAILED,),
     ) -> bool:
-        """Requeue the row if it is still at `generation`, with one of the `allowed` statuses."""
-        store = self.runtime.need_failures()
-        events = [rows.event("requeued", by=one_line(self.by, 255), batch=self.batch, queue=self.queue)]
-        message = None
+        """Requeue the row if it is still at `generation`, in one of the `allowed` states."""
+        store, message, edit = self.runtime.need_failures(), None, None
         if (args is not None or kwargs is not None) and (stored := store.get(job_id)):
-            message, changed = self._edit(stored, args, kwargs)
-            events.insert(0, rows.event("edited", by=one_line(self.by, 255), changed=changed))
+            edit = edited(self.runtime, stored, args, kwargs)
+            message = edit.message if edit else None
         if self.queue and (message or store.get(job_id)):
             message = self._moved(message or store.message(job_id), self.queue)
 
-        def step(row: Row) -> Row | None:
-            if row.generation != generation or row.status not in allowed:
-                return None
-            _check_format(row)
+        def requeued(row: Row) -> Row:
+            batch = {"batch": self.batch.id, "unwatched": not self.batch.rate} if self.batch else {}
+            events = [self._event("requeued", queue=self.queue, **batch)]
+            if edit:
+                row = row.described(replace(edit.about, part=edit.about.part or row.part or ""))
+                events.insert(0, self._event("edited", changed=list(edit.values), values=edit.values))
             changes = {"status": Status.REQUEUED, "generation": generation + 1, "send_at": time.time()}
-            return rows.with_events(row, *events, **changes, queue=self.queue or row.queue)
+            return rows.with_events(
+                row, *events, **changes, queue=self.queue or row.queue, running_since=None
+            )
 
-        return self._then_send(rows.change(store, job_id, step, message))
+        verb = "edited and requeued" if edit else "requeued"
+        return self._act(verb, job_id, generation, allowed, requeued, message) is not None
+
+    def requeue_all(self, seen: Iterable[tuple[str, int]], allowed: Sequence[str] = (Status.FAILED,)) -> int:
+        """Of these job ids and generations, those that no batch is to send."""
+        count, rest = 0, iter(seen)
+        while page := list(islice(rest, _PAGE)):
+            owners = self.runtime.batches.owners(page)
+            self.left_to.update(owners.values())
+            count += sum(self.requeue(*each, allowed=allowed) for each in page if each[0] not in owners)
+        return count
 
     def discard(self, job_id: str, generation: int, allowed: Sequence[str] = (Status.FAILED,)) -> bool:
-        def step(row: Row) -> Row | None:
-            if row.generation != generation or row.status not in allowed:
-                return None
-            _check_format(row)
-            # A worker has to fail a waiting chord, since only it may open the message.
-            on_its_way = row.status == Status.REQUEUED and row.send_at is None
-            send_at = time.time() if row.holds_chord and not on_its_way else None
-            discarded = rows.event("discarded", by=one_line(self.by, 255))
-            return rows.with_events(row, discarded, status=Status.DISCARDED, send_at=send_at)
+        was_out = False
 
-        return self._then_send(rows.change(self.runtime.need_failures(), job_id, step))
+        def discarded(row: Row) -> Row:
+            nonlocal was_out
+            was_out = row.status == Status.REQUEUED and row.send_at is None
+            # A worker has to end a waiting chord, since only it may open the message.
+            send_at = time.time() if row.holds_chord and not was_out else None
+            is_running = row.status == Status.REQUEUED and row.running_since is not None
+            event = self._event("discarded", under_way=is_running, unsent=row.send_at is not None)
+            running_since = row.running_since if is_running else None
+            return rows.with_events(
+                row, event, status=Status.DISCARDED, send_at=send_at, running_since=running_since
+            )
 
-    def _then_send(self, row: Row | None) -> bool:
-        if row and row.send_at is not None:
-            self.runtime.need_failures().after_commit(lambda: self._send(row.job_id))
+        if row := self._act("discarded", job_id, generation, allowed, discarded):
+            self.under_way += row.running_since is not None
+            if was_out:
+                self.runtime.need_failures().after_commit(partial(self._unpark, row))
         return row is not None
 
-    def _send(self, job_id: str) -> None:
+    def _event(self, name: str, **details: Any) -> dict[str, Any]:
+        return rows.event(name, by=one_line(self.by, 255), form=self.form, **details)
+
+    def _act(
+        self,
+        verb: str,
+        job_id: str,
+        generation: int,
+        allowed: Sequence[str],
+        change: Callable[[Row], Row],
+        message: bytes | None = None,
+    ) -> Row | None:
+        store, found = self.runtime.need_failures(), None
+
+        def step(row: Row) -> Row | None:
+            nonlocal found
+            found = row
+            if row.generation != generation or row.state not in allowed:
+                return None
+            _check_format(row)
+            return change(row)
+
+        if changed := rows.change(store, job_id, step, message):
+            self.done[verb] += 1
+            self.tasks.add(changed.task_name)
+            self.queues.add(changed.queue)
+            self.last = changed
+            if changed.send_at is not None:
+                store.after_commit(partial(self.send, job_id))
+        elif found and self.has_changed(found):
+            self.repeats += 1
+        else:
+            self.skipped[whereabouts(found)] += 1
+        return changed
+
+    def has_changed(self, row: Row) -> bool:
+        """Whether this very form has been sent before, and has acted on the row."""
+        own = (self.form, one_line(self.by, 255))
+        return bool(self.form) and any((each.get("form"), each.get("by", "")) == own for each in row.history)
+
+    def _unpark(self, row: Row) -> None:
+        try:
+            for store in self.runtime.parking:
+                key = parking_key_of(row)
+                if (job := store.peek(key)) and not self.runtime.codec.load(job.message).header().work:
+                    for claimed in filter(None, [store.claim(key, _LEASE)]):
+                        drop(self.runtime, store, claimed)
+        except Exception as error:
+            warn_rarely("Cannot remove the retry of a discarded job; a worker will stop it", error)
+
+    def send(self, job_id: str) -> None:
         if self.trouble is None:  # one wait for a broker that is down is enough
             try:
                 send_owed(
@@ -109,24 +215,17 @@ class Requeuer:
         except UnreadableMessage as error:
             raise RequeueError(f"The queue cannot be changed. {error}") from error
 
-    def _edit(
-        self, row: Row, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None
-    ) -> tuple[bytes, list[str]]:
-        if isinstance(args, str | bytes | Mapping) or not isinstance(kwargs, Mapping | None):
-            raise RequeueError("args must be a list, and kwargs a dict.")
-        try:
-            envelope = self.runtime.codec.load(self.runtime.need_failures().message(row.job_id))
-            old, new = (
-                Arguments(self.runtime, row, e) for e in (envelope, envelope.with_arguments(args, kwargs))
-            )
-        except (UnreadableMessage, EncodeError) as error:
-            raise RequeueError(f"The arguments cannot be changed. {error}") from error
-        if misfit := new.misfit():
-            raise RequeueError(f"The arguments do not fit {row.task_name}: {misfit}.")
-        changed, edited = [one_line(name, 100) for name in old.changed_in(new)[:50]], new.envelope
-        if changed and (header := edited.header()).unique:  # its key stood for the old arguments
-            edited = edited.with_headers(header.but(unique=None))
-        return self.runtime.codec.dump(edited), changed
+
+def whereabouts(row: Row | None) -> str:
+    """What has become of a row, and by whom. Such as 'requeued by ada, and failed again'."""
+    if row is None:
+        return "deleted"
+    last = next((event for event in reversed(row.history) if event["event"] in _ACTIONS), None)
+    if last is None:
+        return row.status
+    since = {Status.FAILED: "failed again"}.get(Status(row.status), row.status)
+    action = f"{last['event']} {activity.by_whom(last.get('by'))}"
+    return action if row.state == last["event"] else f"{action}, and {since}"
 
 
 def _check_format(row: Row) -> None:

@@ -46,6 +46,10 @@ class Backoff(Model):
     def wait(self, n: int, context: Progress, rng: random.Random) -> float:
         return self.plain(n, context)
 
+    def span(self, n: int, context: Progress) -> tuple[float, float]:
+        """The shortest and the longest that this wait can be."""
+        return self.plain(n, context), self.plain(n, context)
+
     def loaded(self) -> Self:
         """The same backoff with its dotted paths imported."""
         return self
@@ -135,6 +139,10 @@ class Exponential(Backoff):
             return self.cap
 
     def wait(self, n: int, context: Progress, rng: random.Random) -> float:
+        low, high = self.span(n, context)
+        return min(rng.uniform(low, high), high)
+
+    def span(self, n: int, context: Progress) -> tuple[float, float]:
         plain = self.plain(n, context)
         match self.jitter:
             case "full":
@@ -146,8 +154,7 @@ class Exponential(Backoff):
             case fraction:
                 low, high = plain * (1 - float(fraction)), plain * (1 + float(fraction))
         # The range is cut before the draw, not after it, so that jobs at the cap stay spread out.
-        high = min(high, self.cap)
-        return min(rng.uniform(low, high), high)
+        return low, min(high, self.cap)
 
 
 class Random(Backoff):
@@ -173,6 +180,9 @@ class Random(Backoff):
 
     def wait(self, n: int, context: Progress, rng: random.Random) -> float:
         return min(rng.uniform(self.min, self.max), self.max)
+
+    def span(self, n: int, context: Progress) -> tuple[float, float]:
+        return self.min, self.max
 
 
 class Steps(Backoff):

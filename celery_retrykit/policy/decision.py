@@ -32,6 +32,7 @@ class Reason(StrEnum):
     UNKNOWN_TASK = "unknown_task"
     UNDECODABLE = "undecodable"
     UNROUTABLE = "unroutable"
+    CANCELLED = "cancelled"
 
 
 #: The errors by which a rule names a reason to give up.

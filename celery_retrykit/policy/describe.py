@@ -1,27 +1,97 @@
 """A policy in words. Whatever changes whether or when a job runs again is said, unless it is the default."""
 
 from collections.abc import Iterator
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from celery_retrykit.policy.backoff import Backoff, Computed, Exponential, Fixed, Linear, Random, Steps
 from celery_retrykit.policy.durations import in_words
-from celery_retrykit.policy.guards import GUARDS
+from celery_retrykit.policy.guards import GUARDS, GuardSpec
+from celery_retrykit.policy.progress import Progress
 from celery_retrykit.policy.retry_policy import RetryPolicy
 from celery_retrykit.policy.rules import Rule
 
 _MOST_WAITS = 10_000
+_LISTED = 20
 _DEFAULT = RetryPolicy()
 _ACTIONS = {"retry": "is retried", "snooze": "snoozes", "give_up": "gives up", "discard": "is discarded"}
 
 
 def describe(policy: RetryPolicy) -> str:
     """Such as '16 attempts over about 4.1 h, then a row'."""
+    rules = [f"{'else ' if index else 'but '}{_rule(rule)}" for index, rule in enumerate(policy.rules)]
+    guards = "/".join(kind for kind in GUARDS if getattr(policy, kind))
+    return "; ".join([_gist(policy), *rules, *_rest(policy), *[f"guarded by {guards}"] * bool(guards)])
+
+
+class Explanation(NamedTuple):
+    """The same at more length, in parts."""
+
+    gist: str
+    waits: str
+    rules: tuple[str, ...]
+    guards: tuple[str, ...]
+    rest: tuple[str, ...]
+
+
+def explain(policy: RetryPolicy) -> Explanation:
+    count = len(policy.schedule(_LISTED + 1)) if not isinstance(policy.backoff, Computed) else 1
+    rules = tuple(_rule_at_length(rule, policy) for rule in policy.rules)
+    return Explanation(
+        _gist(policy), _spans(policy.backoff, count), rules, tuple(_guards(policy)), tuple(_rest(policy))
+    )
+
+
+def _gist(policy: RetryPolicy) -> str:
     ending = "then a row" if policy.on_give_up == "store" else "then discarded"
-    sentence = ", ".join(
+    return ", ".join(
         [_attempts(policy), *_errors(policy), ending + " that holds its chord" * policy.hold_chord]
     )
-    rules = [f"{'else ' if index else 'but '}{_rule(rule)}" for index, rule in enumerate(policy.rules)]
-    return "; ".join([sentence, *rules, *_rest(policy)])
+
+
+def _spans(backoff: Backoff, count: int) -> str:
+    """The first waits, each with its range. Such as '800 ms to 1.2 s, then 2 s (3 times)'."""
+    if isinstance(backoff, Computed):
+        return _waits(backoff).removeprefix("waits ") * bool(count)
+    context, spans = Progress("", 0.0), []
+    for n in range(1, min(count, _LISTED) + 1):
+        low, context.previous_wait = backoff.span(n, context)
+        spans.append(" to ".join(dict.fromkeys(map(in_words, (low, context.previous_wait)))))
+    runs = [(span, len(list(alike))) for span, alike in groupby(spans)]
+    words = [span + f" ({times} times)" * (times > 1) for span, times in runs]
+    if count > _LISTED:
+        words[-1] = f"{runs[-1][0]}, and so on"
+    return ", ".join(words)
+
+
+def _rule_at_length(rule: Rule, policy: RetryPolicy) -> str:
+    if rule.action in ("give_up", "discard"):
+        return _rule(rule)
+    limits = (rule.max_attempts, policy.max_attempts if rule.action == "retry" else None)
+    count = min(filter(None, limits), default=_LISTED + 2) - 1
+    waits = _spans(rule.backoff or policy.backoff, count)
+    return _rule(rule.model_copy(update={"backoff": None})) + f". Waits: {waits}" * bool(waits)
+
+
+def _guards(policy: RetryPolicy) -> Iterator[str]:
+    def scope(spec: GuardSpec) -> str:
+        return f" {spec.name!r}" * bool(spec.name) + (f", for each {_name(spec.key)}" if spec.key else "")
+
+    if once := policy.idempotency:
+        yield f"Idempotency{scope(once)}: one job runs, and others get its result for {in_words(once.ttl)}"
+    if permits := policy.concurrency:
+        yield f"Concurrency{scope(permits)}: at most {permits.limit:,} running at once"
+    if breaker := policy.breaker:
+        yield (
+            f"Breaker{scope(breaker)}: opens when {breaker.failure_rate:.0%} of the last {breaker.window} calls fail, "
+            f"once it has seen {breaker.calls_needed}. It holds jobs for {in_words(breaker.open_for)}, "
+            f"and then tries {breaker.probes}"
+        )
+    if budget := policy.budget:
+        yield (
+            f"Budget{scope(budget)}: retries stay within {budget.ratio:.0%} of the first attempts, "
+            f"plus {budget.min_per_second:g} a second"
+        )
 
 
 def _attempts(policy: RetryPolicy) -> str:
@@ -87,8 +157,8 @@ def _rest(policy: RetryPolicy) -> Iterator[str]:
         key = "its arguments" if unique.key is None else _name(unique.key)
         second = "is dropped" if unique.on_conflict == "drop" else "replaces one that waits for its countdown"
         yield f"is unique by {key} for up to {in_words(unique.ttl)}, and a second send {second}"
-    if guards := [kind for kind in GUARDS if getattr(policy, kind)]:
-        yield f"guarded by {'/'.join(guards)}"
+    if policy.label:
+        yield f"incidents are split by {_name(policy.label)}"
 
 
 def _waits(backoff: Backoff) -> str:

@@ -15,8 +15,36 @@ GUARDS = ("idempotency", "concurrency", "breaker", "budget")
 #: The fields of a policy that have a `key`.
 KEYED = (*GUARDS, "unique")
 
+#: The guards whose key says whom a job is for, and not which job it is.
+SHARED_BY_KEY = ("breaker", "concurrency", "budget")
+#: Starts a `label` that names a header.
+HEADER_LABEL = "header:"
+
 #: True turns a guard on with its defaults, and False turns it off.
 Switch = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
+
+
+def load_key(key: object) -> object:
+    """An argument's name stays as it is, and a dotted path becomes its function."""
+    if not isinstance(key, str):
+        return key
+    return key.strip() if key.strip().isidentifier() else load_function(key)
+
+
+def load_label(label: object) -> object:
+    if not (isinstance(label, str) and label.strip().lower().startswith(HEADER_LABEL)):
+        return load_key(label)
+    if not (header := label.partition(":")[2].strip()):
+        raise PolicyError("names no header. Write it as in 'header:tenant'.")
+    return HEADER_LABEL + header
+
+
+def check_key(key: object, signature: inspect.Signature) -> None:
+    parameters = signature.parameters
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    if isinstance(key, str) and key not in parameters and not (takes_any or key.startswith(HEADER_LABEL)):
+        advice = suggest(key, parameters) if parameters else "The task takes none."
+        raise PolicyError(f"{brief(key)} is not one of the arguments. {advice}")
 
 
 class GuardSpec(Model):
@@ -26,18 +54,8 @@ class GuardSpec(Model):
     key: Function = None
 
     def loaded(self) -> Self:
-        if not isinstance(self.key, str):
-            return self
         with blame(key="key"):
-            key = self.key.strip()
-            return self.model_copy(update={"key": key if key.isidentifier() else load_function(key)})
-
-    def check_key(self, signature: inspect.Signature) -> None:
-        parameters = signature.parameters
-        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
-        if isinstance(self.key, str) and self.key not in parameters and not takes_any:
-            advice = suggest(self.key, parameters) if parameters else "The task takes none."
-            raise PolicyError(f"{brief(self.key)} is not one of the arguments. {advice}", "key")
+            return self.model_copy(update={"key": load_key(self.key)}) if self.key else self
 
 
 class BreakerSpec(GuardSpec):

@@ -39,6 +39,8 @@ class Progress:
     previous_wait = 0.0
     rule_counts: tuple[int, ...] = ()
     expires: float | None = None
+    #: The server that the latest error was about.
+    host = ""
     #: The guards that also limit inline retries inside this job.
     shared_guards: tuple[Any, ...] = ()
     asked: RetryLater | None = None

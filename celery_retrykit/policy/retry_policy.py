@@ -1,6 +1,6 @@
 """The policy: everything that a team can say about retrying."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from inspect import Signature
 from itertools import count, islice
 from typing import TYPE_CHECKING, Annotated, Any, Self
@@ -19,6 +19,8 @@ from celery_retrykit.policy.guards import (
     IdempotencySpec,
     Switch,
     UniqueSpec,
+    check_key,
+    load_label,
 )
 from celery_retrykit.policy.http import Statuses, StatusesLike
 from celery_retrykit.policy.model import Count, Listed, Model, Name, Names, one_of
@@ -45,6 +47,7 @@ WORKER_ONLY = (
     "concurrency",
     "idempotency",
     "unique",
+    "label",
 )
 
 _RuleLike = Rule | Mapping[str, Any]
@@ -88,6 +91,7 @@ class RetryPolicy(Model):
     concurrency: Annotated[ConcurrencySpec | None, Switch] = None
     idempotency: Annotated[IdempotencySpec | None, Switch] = None
     unique: Annotated[UniqueSpec | None, Switch] = None
+    label: Function = None
     listeners: Listeners = ()
     redact: Names = ()
 
@@ -120,6 +124,7 @@ class RetryPolicy(Model):
             concurrency: ConcurrencySpec | _GuardLike = None,
             idempotency: IdempotencySpec | _GuardLike = None,
             unique: UniqueSpec | _GuardLike = None,
+            label: str | Callable[..., object] | None = None,
             listeners: object = (),
             redact: str | Iterable[str] = (),
         ) -> None: ...
@@ -153,11 +158,13 @@ class RetryPolicy(Model):
         return any(map(vars(self).get, GUARDS))
 
     def check_keys(self, signature: Signature) -> None:
-        """Refuse a guard's `key` that names none of these arguments."""
+        """Refuse a guard's `key`, or a `label`, that names none of these arguments."""
         for kind in KEYED:
             if spec := getattr(self, kind):
-                with blame(key=kind):
-                    spec.check_key(signature)
+                with blame(key=f"{kind}.key"):
+                    check_key(spec.key, signature)
+        with blame(key="label"):
+            check_key(self.label, signature)
 
     def loaded(self) -> Self:
         """The same policy with every dotted path imported and checked."""
@@ -170,6 +177,8 @@ class RetryPolicy(Model):
                     fields[key] = value and load_unary(value)
                 elif key == "backoff" or key in KEYED:
                     fields[key] = value and value.loaded()
+                elif key == "label":
+                    fields[key] = load_label(value)
                 elif key == "rules":
                     fields[key] = tuple(rule.loaded() for rule in value)
                 elif key == "listeners":

@@ -1,9 +1,11 @@
 """The batch store: requeues of many rows, which a dispatcher carries out over time."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple, Protocol
+
+from celery_retrykit.stores.failures import Row
 
 #: Format 2 has a `queue`. A batch without one is stored as format 1, which the first release can run too.
 BATCH_FORMAT = 2
@@ -20,6 +22,7 @@ class BatchStatus(StrEnum):
 
 
 MOVING = (BatchStatus.TRYING, BatchStatus.RUNNING)
+UNFINISHED = (*MOVING, BatchStatus.PAUSED)
 
 
 class FirstAttempts(NamedTuple):
@@ -38,7 +41,7 @@ class Batch:
     id: str
     revision: int = 0
     status: str
-    #: Why it is paused.
+    #: Why it is paused, or waits.
     note: str = ""
     title: str
     by: str
@@ -65,6 +68,10 @@ class Batch:
     heard_before: int = 0
     #: When it began to wait for its jobs.
     stalled_since: float | None = None
+    #: Its members by their fate, when they were last counted.
+    tally: dict[str, int] = field(default_factory=dict)
+    #: It is over, and so are its jobs.
+    is_settled: bool = False
     format_version: int = 1
 
     # Workers write these two with `count_first_attempt`; `save` leaves them alone.
@@ -79,18 +86,37 @@ class Member(NamedTuple):
     generation: int
 
 
-class Share(NamedTuple):
-    """The members of a batch whose rows are now alike."""
+class Fate(StrEnum):
+    """What has come of a batch's send of one job. All but the first two are final."""
 
-    was_sent: bool
-    status: str
+    PENDING = ""
+    #: The broker has taken it, and it is queued, running or between attempts.
+    OUT = "out"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    #: Discarded, cancelled or recovered after it was sent, or sent once more by someone else.
+    OTHERWISE = "otherwise"
+    #: Someone else has dealt with it, or it could not be sent.
+    SKIPPED = "skipped"
+
+
+class Share(NamedTuple):
+    """The members of a batch that have fared alike."""
+
+    fate: str
     exception_type: str
     jobs: int
 
 
 class BatchStore(Protocol):
     def create(self, batch: Batch, members: Iterable[tuple[str, int]]) -> int:
-        """Store a batch of these job ids and generations, and return how many they are."""
+        """Store a batch of these job ids and generations, and return how many they are.
+
+        It leaves out those that `owners` names, even if two are created at once. If the id is taken, it does nothing.
+        """
+
+    def owners(self, members: Sequence[tuple[str, int]]) -> dict[str, str]:
+        """By job id, the unfinished batch that has each at this generation."""
 
     def get(self, batch_id: str) -> Batch | None: ...
 
@@ -106,6 +132,12 @@ class BatchStore(Protocol):
         """Those that are not over, and then the newest."""
 
     def members(self, batch_id: str, after: int, limit: int) -> list[Member]: ...
+
+    def unsettled(self, batch_id: str, after: int) -> tuple[list[tuple[Member, Row | None]], int | None]:
+        """Of the next members, those whose fate may have changed; and where to go on, if there are more."""
+
+    def settle(self, batch_id: str, fates: Mapping[int, tuple[str, str]]) -> None:
+        """By position: each one's fate, and the class of the error with which it failed."""
 
     def shares(self, batch_id: str) -> list[Share]: ...
 

@@ -1,11 +1,13 @@
 """The failure store: one row for each job that gave up."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
 from fnmatch import fnmatchcase
 from typing import Any, Protocol
+
+from celery_retrykit.stores.index import About, Wanted
 
 ROW_FORMAT = 1
 
@@ -16,6 +18,10 @@ class Status(StrEnum):
     RESOLVED = "resolved"
     RECOVERED = "recovered"
     DISCARDED = "discarded"
+
+
+#: The state of a row that was discarded by a cancel while its job waited. It can be requeued.
+CANCELLED = "cancelled"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,7 +53,30 @@ class Row:
     #: The task's positional parameters and its secret names, for processes that do not import it.
     parameters: list[str] = field(default_factory=list)
     redact: list[str] = field(default_factory=list)
+    #: While an attempt of the requeued job is under way: when it began.
+    running_since: float | None = None
+    #: These three are an index.About. They are None until the row is indexed, and a store may not give `terms` back.
+    preview: str | None = None
+    part: str | None = None
+    terms: tuple[str, ...] | None = None
     format_version: int = ROW_FORMAT
+
+    @property
+    def error_text(self) -> str:
+        return f"{self.exception_type.rpartition('.')[2]} {self.exception_message}"
+
+    @property
+    def state(self) -> str:
+        """Its status, or CANCELLED."""
+        ends = (
+            event["event"]
+            for event in reversed(self.history)
+            if event["event"] in (CANCELLED, Status.DISCARDED)
+        )
+        return CANCELLED if self.status == Status.DISCARDED and next(ends, None) == CANCELLED else self.status
+
+    def described(self, about: About) -> "Row":
+        return replace(self, preview=about.preview, part=about.part, terms=about.terms)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,6 +85,10 @@ class RowFilter:
 
     #: Task ids or job ids.
     ids: tuple[str, ...] = ()
+    #: The first characters of such ids. A row has one of these, or one of `ids`.
+    prefixes: tuple[str, ...] = ()
+    arguments: tuple[Wanted, ...] = ()
+    part: str | None = None
     #: A task's name, or a glob.
     task: str | None = None
     #: Part of the error's class or message, in any letter case.
@@ -68,7 +101,9 @@ class RowFilter:
     def admits(self, row: Row) -> bool:
         texts = (row.exception_type.lower(), row.exception_message.lower())
         return (
-            (not self.ids or row.task_id in self.ids or row.job_id in self.ids)
+            (not (self.ids or self.prefixes) or self._has_id(row.task_id) or self._has_id(row.job_id))
+            and all(wanted.is_among(row.terms or ()) for wanted in self.arguments)
+            and self.part in (None, row.part)
             and (self.task is None or fnmatchcase(row.task_name, self.task))
             and (self.error is None or any(self.error.lower() in text for text in texts))
             and self.fingerprint in (None, row.fingerprint)
@@ -76,6 +111,9 @@ class RowFilter:
             and (self.failed_before is None or row.failed_at < self.failed_before)
             and (self.failed_after is None or row.failed_at >= self.failed_after)
         )
+
+    def _has_id(self, id_: str) -> bool:
+        return id_ in self.ids or id_.startswith(self.prefixes)
 
 
 class FailureStore(Protocol):
@@ -98,6 +136,12 @@ class FailureStore(Protocol):
 
     def prune(self, status: str, before: datetime, limit: int) -> int:
         """Delete up to `limit` rows that have had this status since before then, and owe the broker nothing."""
+
+    def unindexed(self) -> Iterator[list[str]]:
+        """The job ids of the rows that have no terms, a page at a time. A page may be empty."""
+
+    def sweep_index(self) -> Iterator[int]:
+        """Remove the terms of rows that are gone, a few at each step."""
 
     def after_commit(self, action: Callable[[], object]) -> None:
         """Run `action` once what was saved is visible to other processes; never, if it is rolled back."""

@@ -48,5 +48,11 @@ class MemoryFailures:
                 del self._rows[row.job_id], self._messages[row.job_id]
             return len(old[:limit])
 
+    def unindexed(self) -> Iterator[list[str]]:
+        yield [row.job_id for row in list(self._rows.values()) if row.part is None]
+
+    def sweep_index(self) -> Iterator[int]:
+        yield 0
+
     def after_commit(self, action: Callable[[], object]) -> None:
         action()

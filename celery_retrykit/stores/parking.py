@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 from uuid import uuid4
 
+from celery_retrykit.stores.index import About
+
 PARKED_FORMAT = 1
 #: A lease takes no more than this, unless one message alone is larger.
 LEASE_BYTES = 4 * 2**20
@@ -25,6 +27,12 @@ class Parked:
     due: float = 0.0
     #: For a message in the outbox: when the broker should have had it.
     unsent_since: float | None = None
+    #: When it was parked. The first two releases do not say.
+    since: float | None = None
+    #: The id of the guard in whose queue it stands.
+    guard: str = ""
+    #: None until the job is indexed, and for a leased one.
+    about: About | None = field(default=None, repr=False)
     #: Differs each time that the key is parked, so that a slow dispatcher cannot remove the next wait.
     token: str = field(default_factory=lambda: uuid4().hex, repr=False)
 
@@ -55,6 +63,27 @@ class ParkingStore(Protocol):
         """The jobs that nobody has leased, soonest first, without their messages."""
 
     def count(self) -> int: ...
+
+    def peek(self, key: str) -> Parked | None:
+        """One job that nobody has leased, with its message."""
+
+    def look_up(self, keys: Sequence[str]) -> list[Parked]:
+        """As `waiting`, of these keys and in no order."""
+
+    def with_term(self, digits: str) -> Iterator[list[Parked]]:
+        """As `look_up`, a page at a time: at least the jobs that have a term with these first digits."""
+
+    def count_with_term(self, digits: str, most: int) -> int:
+        """Roughly. Counting may stop at `most`."""
+
+    def index(self, job: Parked) -> None:
+        """Store `job.about`, if the job is still parked."""
+
+    def unindexed(self) -> Iterator[list[str]]:
+        """The keys of the jobs that have no `about`, a page at a time. A page may be empty."""
+
+    def sweep_index(self) -> Iterator[int]:
+        """Remove the terms of jobs that are gone, a few at each step."""
 
 
 class Outbox(Protocol):

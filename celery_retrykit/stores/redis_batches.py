@@ -1,17 +1,19 @@
 """The batch store in Redis."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 
 from pydantic import TypeAdapter
 
 from celery_retrykit.stores.batches import MOVING, Batch, BatchStatus, FirstAttempts, Member, Share
+from celery_retrykit.stores.failures import Row
 from celery_retrykit.stores.redis_failures import RedisFailures
 
 _BATCH = TypeAdapter(Batch)
 _PAGE = 1000
+_LOCK_FOR = 30
 
 _SAVE = """
 local batch, unfinished, all = KEYS[1], KEYS[2], KEYS[3]
@@ -31,7 +33,7 @@ if ARGV[2] ~= '' then redis.call('HSET', KEYS[1], 'last_error', ARGV[2]) end
 
 
 class RedisBatches:
-    """A hash and a list of members for each batch, with sorted sets of all batches and of unfinished ones."""
+    """For each batch a hash, its members and their fates; and sorted sets of all batches and of unfinished ones."""
 
     def __init__(self, failures: RedisFailures, prefix: str) -> None:
         self.client, self.failures = failures.client, failures
@@ -40,12 +42,28 @@ class RedisBatches:
         self._save, self._hear = map(self.client.register_script, (_SAVE, _HEAR))
 
     def create(self, batch: Batch, members: Iterable[tuple[str, int]]) -> int:
-        entries, total = (f"{job_id}:{generation}" for job_id, generation in members), 0
-        while page := list(islice(entries, _PAGE)):
-            total = self.client.rpush(f"{self._batch}{batch.id}:members", *page)
-        if total:
-            self.save(replace(batch, total=total))
+        wanted, total = [f"{job_id}:{generation}" for job_id, generation in members], 0
+        with self.client.lock(f"{self._all}:lock", timeout=_LOCK_FOR):
+            if self.get(batch.id):
+                return 0
+            owned = self._owned()
+            entries = (entry for entry in wanted if entry not in owned)
+            while page := list(islice(entries, _PAGE)):
+                total = self.client.rpush(f"{self._batch}{batch.id}:members", *page)
+            if total:
+                self.save(replace(batch, total=total))
         return total
+
+    def owners(self, members: Sequence[tuple[str, int]]) -> dict[str, str]:
+        owned = self._owned()
+        return {job_id: id_ for job_id, generation in members if (id_ := owned.get(f"{job_id}:{generation}"))}
+
+    def _owned(self) -> dict[str, str]:
+        return {
+            entry.decode(): batch.id
+            for batch in self._load(self.client.zrange(self._unfinished, 0, -1))
+            for entry in self.client.lrange(f"{self._batch}{batch.id}:members", 0, -1)
+        }
 
     def get(self, batch_id: str) -> Batch | None:
         data, error, *counts = self.client.hmget(
@@ -83,22 +101,32 @@ class RedisBatches:
         pairs = (entry.decode().split(":") for entry in entries)
         return [Member(position, job_id, int(gen)) for position, (job_id, gen) in enumerate(pairs, after + 1)]
 
+    def unsettled(self, batch_id: str, after: int) -> tuple[list[tuple[Member, Row | None]], int | None]:
+        if not (page := self.members(batch_id, after, _PAGE)):
+            return [], None
+        fates = self.client.hmget(f"{self._batch}{batch_id}:fates", [member.position for member in page])
+        members = [member for member, fate in zip(page, fates, strict=True) if fate in (None, b" ", b"out ")]
+        rows = self.failures.get_many([member.job_id for member in members])
+        return list(zip(members, rows, strict=True)), page[-1].position
+
+    def settle(self, batch_id: str, fates: Mapping[int, tuple[str, str]]) -> None:
+        if fields := {position: " ".join(fate) for position, fate in fates.items()}:
+            self.client.hset(f"{self._batch}{batch_id}:fates", mapping=fields)
+
     def shares(self, batch_id: str) -> list[Share]:
-        counts: Counter[tuple[bool, str, str]] = Counter()
-        after = 0
-        while members := self.members(batch_id, after, _PAGE):
-            rows = self.failures.get_many([member.job_id for member in members])
-            for member, row in zip(members, rows, strict=True):
-                if row:
-                    counts[row.generation > member.generation, row.status, row.exception_type] += 1
-            after = members[-1].position
-        return [Share(*alike, jobs) for alike, jobs in counts.items()]
+        key = self._batch + batch_id
+        fates, total = self.client.pipeline().hvals(f"{key}:fates").llen(f"{key}:members").execute()
+        counts = Counter(fates) + Counter({b" ": total - len(fates)})
+        parts = {alike.decode().partition(" "): jobs for alike, jobs in counts.items()}
+        return [Share(fate, error, jobs) for (fate, _, error), jobs in parts.items()]
 
     def prune(self, before: float) -> None:
         for id_ in self.client.zrangebyscore(self._all, "-inf", before, 0, 100):
             if self.client.zscore(self._unfinished, id_) is None:
                 key = self._batch + id_.decode()
-                self.client.pipeline().unlink(key, f"{key}:members").zrem(self._all, id_).execute()
+                self.client.pipeline().unlink(key, f"{key}:members", f"{key}:fates").zrem(
+                    self._all, id_
+                ).execute()
 
     def _load(self, ids: Iterable[bytes]) -> list[Batch]:
         return [batch for id_ in ids if (batch := self.get(id_.decode()))]

@@ -84,7 +84,7 @@ class RedisFailures:
         return bool(self._save(keys, args if message is None else [*args, message]))
 
     def find(self, where: RowFilter) -> Iterator[Row]:
-        pages = [self._with_ids(where.ids)] if where.ids else self._pages(where)
+        pages = [self._with_ids(where.ids)] if where.ids and not where.prefixes else self._pages(where)
         for job_ids in pages:
             found = (row for row in self.get_many(job_ids) if row and where.admits(row))
             yield from sorted(found, key=lambda row: row.failed_at, reverse=True)
@@ -135,6 +135,14 @@ class RedisFailures:
                 [self._by_status[status], self._by_time, self._by_id], [before.timestamp(), limit, self._row]
             )
         )
+
+    def unindexed(self) -> Iterator[list[str]]:
+        for job_ids in self._pages(RowFilter()):
+            yield [row.job_id for row in self.get_many(job_ids) if row and row.part is None]
+
+    def sweep_index(self) -> Iterator[int]:
+        """A row's terms are inside it."""
+        yield 0
 
     def after_commit(self, action: Callable[[], object]) -> None:
         action()

@@ -2,14 +2,18 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
+from celery_retrykit.stores.index import DIGITS, About
 from celery_retrykit.stores.parking import LEASE_BYTES, PARKED_FORMAT, Parked
 from celery_retrykit.stores.redis_client import LUA_NOW, Client
 
 #: The keys of the store, after its prefix:
 #: sorted sets by due time, by the end of a lease and by name; hashes of labels and of messages;
-#: a sorted set of the jobs that guards hold; and one of the waiting jobs, by lane and then by due time.
+#: a sorted set of the jobs that guards hold; one of the waiting jobs, by lane and then by due time;
+#: a hash of what each job is about; and a sorted set of the digits of each term, followed by its job's key.
 PARKING_KEYS = (
     "parked:due",
     "parked:leased",
@@ -18,13 +22,15 @@ PARKING_KEYS = (
     "parked:messages",
     "parked:held",
     "parked:lanes",
+    "parked:about",
+    "parked:terms",
 )
 
 # A label is the job's token (32 characters), then JSON.
 LUA_PARKING = (
     LUA_NOW
     + """
-local due, leased, names, labels, messages, held, lanes = unpack(KEYS, 1, 7)
+local due, leased, names, labels, messages, held, lanes, abouts, terms = unpack(KEYS, 1, 9)
 -- A job's entry in `lanes`: 8 characters of lane, 19 of due time, then its key. The first release keeps no entries,
 -- and changes `due` behind their back, so they are only hints.
 local function entry(key, at)
@@ -43,10 +49,21 @@ local function wait_until(key, at)
   local new = entry(key, num(at))
   if new then redis.call('ZADD', lanes, 0, new) end
 end
-local function park(key, label, message, wait)
+local function each_term(key, about, act)
+  for _, term in ipairs(about and cjson.decode(about).terms or {}) do act(string.sub(term, 1, 15) .. key) end
+end
+-- With no `about`, the job is taken out of the index.
+local function describe(key, about)
+  each_term(key, redis.call('HGET', abouts, key), function(member) redis.call('ZREM', terms, member) end)
+  if not about or about == '' then return redis.call('HDEL', abouts, key) end
+  redis.call('HSET', abouts, key, about)
+  each_term(key, about, function(member) redis.call('ZADD', terms, 0, member) end)
+end
+local function park(key, label, message, wait, about)
   redis.call('HSET', messages, key, message)  -- first, so that a full Redis refuses the whole script
   stop_waiting(key)
   redis.call('HSET', labels, key, label)
+  describe(key, about)
   redis.call('ZADD', names, 0, key)
   redis.call('ZREM', leased, key)
   redis.call('ZREM', held, key)
@@ -63,7 +80,12 @@ local function current(key, token)
 end
 """
 )
-_PARK = LUA_PARKING + "park(ARGV[1], ARGV[2], ARGV[3], ARGV[4])"
+_PARK = LUA_PARKING + "park(unpack(ARGV))"
+_INDEX = LUA_PARKING + "if current(ARGV[1], ARGV[2]) then describe(ARGV[1], ARGV[3]) end"
+_SWEEP = (
+    LUA_PARKING
+    + "for _, key in ipairs(ARGV) do if not redis.call('ZSCORE', names, key) then describe(key) end end"
+)
 _LEASE = (
     LUA_PARKING
     + """
@@ -133,6 +155,7 @@ for i = 1, #ARGV, 2 do
   if current(ARGV[i], ARGV[i + 1]) then
     stop_waiting(ARGV[i])
     for _, set in ipairs({leased, names, held}) do redis.call('ZREM', set, ARGV[i]) end
+    describe(ARGV[i])
     redis.call('HDEL', labels, ARGV[i])
     redis.call('HDEL', messages, ARGV[i])
   end
@@ -144,25 +167,30 @@ _PAGE = 500
 
 def label_of(job: Parked, guard: str | None = None) -> str:
     fields = {"v": PARKED_FORMAT, "id": job.task_id, "task": job.task_name, "why": job.why}
-    more = {"lane": job.lane, "guard": guard}
+    more = {"lane": job.lane, "guard": guard, "since": job.since}
     return job.token + json.dumps(fields | {name: value for name, value in more.items() if value})
 
 
-def _job(key: bytes, due: bytes | float, label: bytes, message: bytes = b"") -> Parked:
+def about_of(job: Parked) -> str:
+    return job.about.dump() if job.about else ""
+
+
+def _job(key: bytes, due: bytes | float, label: bytes, message: bytes = b"", about: bytes = b"") -> Parked:
     try:
-        fields = json.loads(label[32:])
-        task_id, task_name, why = fields["id"], fields["task"], fields["why"]
-    except (ValueError, KeyError, TypeError):  # a damaged label must not hold up the rest of its batch
-        task_id = task_name = why = ""
-    token = label[:32].decode(errors="replace")
+        fields = dict(json.loads(label[32:]))
+    except (ValueError, TypeError):  # a damaged label must not hold up the rest of its batch
+        fields = {}
     return Parked(
         key=key.decode(),
-        task_id=task_id,
-        task_name=task_name,
-        why=why,
+        task_id=fields.get("id", ""),
+        task_name=fields.get("task", ""),
+        why=fields.get("why", ""),
         message=message,
         due=float(due),
-        token=token,
+        since=fields.get("since"),
+        guard=fields.get("guard", ""),
+        about=About.load(about) if about else None,
+        token=label[:32].decode(errors="replace"),
     )
 
 
@@ -174,16 +202,19 @@ class RedisParking:
     def __init__(self, client: Client, prefix: str) -> None:
         self.client = client
         self.redis_keys = [f"{prefix}:{name}" for name in PARKING_KEYS]
-        self._due, _, self._names, self._labels, _, self._held, _ = self.redis_keys
+        self._due, _, self._names, self._labels, self._messages, self._held, _, self._abouts, self._terms = (
+            self.redis_keys
+        )
         self._scripts = {
-            text: client.register_script(text) for text in (_PARK, _LEASE, _CLAIM, _RELEASE, _REMOVE)
+            text: client.register_script(text)
+            for text in (_PARK, _LEASE, _CLAIM, _RELEASE, _REMOVE, _INDEX, _SWEEP)
         }
 
     def ping(self) -> None:
         self.client.ping()
 
     def park(self, job: Parked, wait: float) -> None:
-        self._run(_PARK, job.key, label_of(job), job.message, wait)
+        self._run(_PARK, job.key, label_of(job), job.message, wait, about_of(job))
 
     def lease(self, limit: int, seconds: float, most_bytes: int = LEASE_BYTES) -> list[Parked]:
         return [_job(*reply) for reply in self._run(_LEASE, limit, seconds, most_bytes)]
@@ -204,15 +235,56 @@ class RedisParking:
 
     def waiting(self) -> Iterator[Parked]:
         start = 0
-        while page := self.client.zrange(self._due, start, start + _PAGE - 1, withscores=True):
-            labels = self.client.hmget(self._labels, [key for key, _ in page])
-            yield from (
-                _job(key, due, label) for (key, due), label in zip(page, labels, strict=True) if label
-            )
+        while page := self.client.zrange(self._due, start, start + _PAGE - 1):
+            yield from self.look_up(page)
             start += _PAGE
 
     def count(self) -> int:
         return int(self.client.zcard(self._names))
+
+    def peek(self, key: str) -> Parked | None:
+        message = self.client.hget(self._messages, key)
+        return next((replace(job, message=message) for job in self.look_up([key]) if message), None)
+
+    def look_up(self, keys: Sequence[str | bytes]) -> list[Parked]:
+        if not (names := [key.encode() if isinstance(key, str) else key for key in keys]):
+            return []
+        pipeline = self.client.pipeline().zmscore(self._due, names)
+        found = pipeline.hmget(self._labels, names).hmget(self._abouts, names).execute()
+        return [
+            _job(key, due, label, b"", about)
+            for key, due, label, about in zip(names, *found, strict=True)
+            if label and due is not None
+        ]
+
+    def with_term(self, digits: str) -> Iterator[list[Parked]]:
+        for members in self._pages(self._terms, digits):
+            yield self.look_up([member[DIGITS:] for member in members])
+
+    def count_with_term(self, digits: str, most: int) -> int:
+        return int(self.client.zlexcount(self._terms, f"[{digits}", f"({digits}~"))
+
+    def index(self, job: Parked) -> None:
+        self._run(_INDEX, job.key, job.token, about_of(job))
+
+    def unindexed(self) -> Iterator[list[str]]:
+        for keys in self._pages(self._names, "") if self.count() != self.client.hlen(self._abouts) else ():
+            abouts = self.client.hmget(self._abouts, keys)
+            yield [key.decode() for key, about in zip(keys, abouts, strict=True) if about is None]
+
+    def sweep_index(self) -> Iterator[int]:
+        """An earlier release removes a job, and leaves its terms."""
+        keys = (key for key, _ in self.client.hscan_iter(self._abouts, count=_PAGE))
+        while page := list(islice(keys, _PAGE)):
+            self._run(_SWEEP, *page)
+            yield len(page)
+
+    def _pages(self, key: str, prefix: str) -> Iterator[list[bytes]]:
+        """The members of a sorted set that start so."""
+        start, end = b"[" + prefix.encode(), b"(" + prefix.encode() + b"\xff"
+        while page := self.client.zrangebylex(key, start, end, 0, _PAGE):
+            yield page
+            start = b"(" + page[-1]
 
     def count_held(self) -> int:
         return int(self.client.zcard(self._held))

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from celery_retrykit.stores.parking import Parked
-from celery_retrykit.stores.redis_parking import LUA_PARKING, RedisParking, label_of
+from celery_retrykit.stores.redis_parking import LUA_PARKING, RedisParking, about_of, label_of
 from celery_retrykit.stores.unique import UNIQUE_FORMAT, Holder
 
 _HOLDER = """
@@ -17,10 +17,10 @@ _TAKE = (
     LUA_PARKING
     + _HOLDER
     + """
-local old_job, old_token, new_job, value, ttl_ms, key, label, message, wait = unpack(ARGV)
+local old_job, old_token, new_job, value, ttl_ms, key, label, message, wait, about = unpack(ARGV)
 if holder.job ~= old_job or holder.token ~= old_token then return 0 end
 if old_job == new_job and not (current(key, old_token) and redis.call('ZSCORE', due, key)) then return 0 end
-if key then park(key, label, message, wait) end
+if key then park(key, label, message, wait, about) end
 redis.call('SET', unique, value, 'PX', ttl_ms)
 return 1
 """
@@ -42,7 +42,7 @@ class RedisUniqueKeys:
         self, key: str, old: Holder | None, new: Holder, ttl: float, job: Parked | None, wait: float
     ) -> bool:
         old, value = old or Holder("", ""), json.dumps({"v": UNIQUE_FORMAT, **new._asdict()})
-        parked = (job.key, label_of(job), job.message, wait) if job else ()
+        parked = (job.key, label_of(job), job.message, wait, about_of(job)) if job else ()
         arguments = [old.job, old.token, new.job, value, math.ceil(ttl * 1000), *parked]
         return bool(self._take([*self.parking.redis_keys, self.prefix + key], arguments))
 

@@ -18,12 +18,13 @@ from celery_retrykit.capture import ErrorText, digest, message_of, rebuild, type
 from celery_retrykit.jobs import revocations, rows
 from celery_retrykit.jobs.outbox import UNSENT
 from celery_retrykit.jobs.sending import Outgoing, send
+from celery_retrykit.jobs.trends import TrendCounter
 from celery_retrykit.log import logger, warn_rarely
 from celery_retrykit.messages.header import HEADER, Header
 from celery_retrykit.messages.work import CrashToJudge, Ending, shortened
 from celery_retrykit.policy.decision import Reason
 from celery_retrykit.stores.failures import Status
-from celery_retrykit.worker import reporting, sigterm
+from celery_retrykit.worker import counting, reporting, sigterm
 from celery_retrykit.worker.arrival import ARRIVAL, Arrival
 from celery_retrykit.worker.deliveries import as_the_task_sees_it, envelope_of
 from celery_retrykit.worker.pending_writes import PendingWrite, PendingWrites
@@ -38,11 +39,18 @@ _MOST_WORK_CRASHES = 2
 
 class RetryRequest(Request):  # type: ignore[misc]
     writes: PendingWrites
+    trends: TrendCounter
     consumer: Any
     is_custom: bool
     is_plain: bool
     _ends_chains = True
     _decided = _cancelled = _terminated = _is_settled = _is_starting = False
+
+    def __init_subclass__(cls) -> None:
+        """Celery makes a last subclass, whose `on_success` calls no other."""
+        super().__init_subclass__()
+        if "on_success" in vars(cls):
+            cls.on_success = counting.hearing(vars(cls)["on_success"])
 
     def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(message, *args, **kwargs)

@@ -48,6 +48,7 @@ class Strategy:
         }
         bases = [cls for cls, is_wanted in wanted.items() if is_wanted and not issubclass(named, cls)]
         members = {"writes": self.worker.writes, "consumer": self.worker.consumer, "marks": self.marks}
+        members |= {"trends": self.worker.trends}
         members |= {"is_custom": named not in (Request, RetryRequest), "is_plain": cover.is_plain}
         return type(named.__name__, (*bases, named), members)
 

@@ -33,7 +33,7 @@ from celery_retrykit.jobs.sending import Outgoing, send
 from celery_retrykit.log import error_line, warn_rarely
 from celery_retrykit.messages.work import ResultToReport
 from celery_retrykit.runtime import Runtime, get_runtime
-from celery_retrykit.worker import own_retries, redelivery, reporting, sigterm, start_marks
+from celery_retrykit.worker import counting, own_retries, redelivery, reporting, sigterm, start_marks
 from celery_retrykit.worker.arrival import ARRIVAL, Arrival
 from celery_retrykit.worker.next_steps import NextSteps
 from celery_retrykit.worker.redelivery import Abandon
@@ -112,7 +112,7 @@ class Tracer:
         if counts_starts or (steps.met_an_outage and not arrival.mark):
             is_safe = not (answer.info and isinstance(answer.info.retval, Unsent | Reject))
             redelivery.end(runtime, arrival, is_safe and run.executor.has_begun, steps.met_an_outage)
-        return answer
+        return counting.marked(answer, run)
 
     def _trace(self, run: Run, call: tuple[Any, ...]) -> tuple[Any, CeleryFailed | None]:
         """Celery's answer for the main process, and any error that is not the run's own."""

@@ -1,173 +1,199 @@
-"""Requeue and discard, for one row, a selection or a whole filter: a confirmation, then the action."""
+"""Requeue and discard, for one row, a selection or a whole filter: a confirmation, then the action, then its report."""
 
-import time
-from collections import Counter, defaultdict
-from contextlib import suppress
-from datetime import UTC, datetime
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
+from uuid import uuid4
 
 from django.contrib import admin, messages
-from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
-from django.db.models import Count
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.contrib.admin.options import IncorrectLookupParameters
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.utils.html import format_html
 
-from celery_retrykit.operations.batches import check_rate
-from celery_retrykit.operations.dry_run import NO_SUCH_TASK, obstacle
+from celery_retrykit.capture import digest
+from celery_retrykit.operations import batches
+from celery_retrykit.operations.activity import by_whom
 from celery_retrykit.operations.errors import RequeueError
-from celery_retrykit.operations.queues import check_queue, doubt_about, known_queues
-from celery_retrykit.operations.requeue import ONE_BY_ONE, Requeuer
+from celery_retrykit.operations.queues import check_queue, doubt_about
+from celery_retrykit.operations.requeue import ONE_BY_ONE, REQUEUEABLE, Requeuer, whereabouts
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.stores.failures import Status
-from django_retrykit.admin import pages
-from django_retrykit.models import AT_ONCE, FailedJobQuerySet
-from django_retrykit.stores.failures import PART, row_of, to_database
+from celery_retrykit.text import count_of
+from django_retrykit.admin import confirmation, pages
+from django_retrykit.admin.choice import Choice
+from django_retrykit.models import AT_ONCE, FailedJob, Selection
+from django_retrykit.stores.batches import DatabaseBatches
+from django_retrykit.stores.failures import row_of
 
-#: More jobs than this are paced unless the person says otherwise, at DEFAULT_RATE a second.
+#: A request that names no rate is paced if it has more jobs than this.
 LARGE = 50
-DEFAULT_RATE = 10
-_CHECKED = 100
 
 
 @admin.action(description="Requeue selected jobs", permissions=["requeue"])
-def requeue(model_admin: Any, request: HttpRequest, jobs: Any) -> HttpResponse | None:
-    return _Action(model_admin.admin_site, request, jobs, "requeue").respond()
+def requeue(model_admin: Any, request: HttpRequest, jobs: Any) -> HttpResponse:
+    return _Action(model_admin.admin_site, Choice(request, request.POST, jobs, "requeue")).respond()
 
 
 @admin.action(description="Discard selected jobs", permissions=["discard"])
-def discard(model_admin: Any, request: HttpRequest, jobs: Any) -> HttpResponse | None:
-    return _Action(model_admin.admin_site, request, jobs, "discard").respond()
+def discard(model_admin: Any, request: HttpRequest, jobs: Any) -> HttpResponse:
+    return _Action(model_admin.admin_site, Choice(request, request.POST, jobs, "discard")).respond()
+
+
+def confirm_view(site: admin.AdminSite, request: HttpRequest) -> HttpResponse:
+    form, filters = request.GET, request.GET.copy()
+    if (verb := form.get("action", "")) not in ("requeue", "discard"):
+        raise Http404("No such action.")
+    pages.require(request, verb)
+    for name in confirmation.FIELDS:
+        filters.pop(name, None)
+    request.GET = filters  # type: ignore[assignment]
+    try:
+        jobs: Any = site.get_model_admin(FailedJob).get_changelist_instance(request).queryset
+    except IncorrectLookupParameters:
+        raise Http404("No such filter.") from None
+    return confirmation.render(site, Choice(request, form, jobs, verb))
 
 
 class _Action:
-    def __init__(
-        self, site: admin.AdminSite, request: HttpRequest, jobs: FailedJobQuerySet, verb: str
-    ) -> None:
-        self.site, self.request, self.jobs, self.verb = site, request, jobs.order_by(), verb
-        self.done = {"requeue": "requeued", "discard": "discarded"}[verb]
-        self.selected = request.POST.getlist(ACTION_CHECKBOX_NAME)
-        self.across = request.POST.get("select_across", "0") not in ("0", "", "False")
-        self.allowed: tuple[str, ...] = (Status.FAILED,)
-        self.queue: str | None = None
-        if len(self.selected) == 1 and not self.across:
-            self.allowed = ONE_BY_ONE if verb == "discard" else (Status.FAILED, Status.RECOVERED)
+    def __init__(self, site: admin.AdminSite, choice: Choice) -> None:
+        self.site, self.choice, self.request, self.runtime = site, choice, choice.request, get_runtime()
+        self.requeuer = requeuer_for(self.request)
+        self.store = DatabaseBatches(FailedJob.objects.db)
+        self.back = HttpResponseRedirect(confirmation.way_back(site, choice))
 
-    def respond(self) -> HttpResponse | None:
-        if self.request.POST.get("post") != "yes":
-            return self._confirm()
-        if self.verb == "requeue":
-            failed = self._as_confirmed().filter(status=Status.FAILED)
-            count = failed[: AT_ONCE + 1].count()
-            try:
-                rate, self.queue = (
-                    self._rate(count),
-                    check_queue(get_runtime(), self.request.POST.get("queue")),
-                )
-            except RequeueError as error:
-                return self._confirm(str(error))
-            if doubt := doubt_about(pages.runtime_with_tasks(), self.queue):
-                messages.warning(self.request, doubt)
-            if count and (rate or count > AT_ONCE):
-                return self._start_batch(failed, rate)
-        self._act()
-        if self.request.POST.get("from_job") and self.selected:
-            return HttpResponseRedirect(pages.address(self.site, "change", self.selected[0]))
-        return None
+    def respond(self) -> HttpResponse:
+        choice, requeuer = self.choice, self.requeuer
+        if choice.form.get("post") != "yes":
+            return confirmation.render(self.site, choice)
+        if choice.verb == "discard":
+            return self._discard()
+        count = choice.confirmed.filter(status=Status.FAILED)[: AT_ONCE + 1].count()
+        try:
+            rate, requeuer.queue = self._rate(count), check_queue(self.runtime, choice.form.get("queue"))
+        except RequeueError as error:
+            return confirmation.render(self.site, choice, str(error))
+        if doubt := doubt_about(pages.runtime_with_tasks(), requeuer.queue):
+            messages.warning(self.request, doubt)
+        is_batch = (rate or count > AT_ONCE) and not self.runtime.app.conf.task_always_eager
+        return (
+            self._start_batch(rate)
+            if is_batch or self.runtime.batches.get(self._batch_id)
+            else self._requeue()
+        )
 
     def _rate(self, count: int) -> float | None:
-        if "rate" not in self.request.POST:
-            return DEFAULT_RATE if count > LARGE else None
-        text = self.request.POST["rate"].strip()
-        return check_rate(text) if text else None
+        if "rate" not in self.choice.form:
+            return confirmation.DEFAULT_RATE if count > LARGE else None
+        text = self.choice.form["rate"]
+        return batches.check_rate(text) if str(text).strip() else None
 
-    def _confirm(self, error: str | None = None) -> HttpResponse:
-        groups = list(
-            self.jobs.values("task_name", "queue", "status").annotate(count=Count("*")).order_by("-count")
-        )
-        eligible = [group for group in groups if group["status"] in self.allowed]
-        count = sum(group["count"] for group in eligible)
-        return pages.page(
-            self.site,
-            self.request,
-            "confirm",
-            f"{self.verb.capitalize()} {pages.count_of(count)}?",
-            "changelist",
-            verb=self.verb,
-            count=count,
-            skipped=sum(group["count"] for group in groups) - count,
-            groups=eligible,
-            checked=self._dry_run(eligible) if self.verb == "requeue" else 0,
-            rate=self.request.POST.get("rate", str(DEFAULT_RATE) if count > LARGE else ""),
-            error=error,
-            queue=self.request.POST.get("queue", ""),
-            queues=known_queues(get_runtime()),
-            selected=self.selected,
-            across=self.across,
-            from_job=self.request.POST.get("from_job"),
-            as_of=str(time.time()),
-        )
+    @cached_property
+    def _batch_id(self) -> str:
+        """The same for both halves of a double click."""
+        return digest(self.requeuer.by, self.requeuer.form or uuid4().hex, self.choice.form.get("seen", ""))[
+            :12
+        ]
 
-    def _dry_run(self, groups: list[dict[str, Any]]) -> int:
-        """Note in each group what stands in its way, and return how many jobs' arguments were checked."""
-        runtime = pages.runtime_with_tasks()
-        found: defaultdict[tuple[str, str], Counter[str | None]] = defaultdict(Counter)
-        for job in self.jobs.defer(None).filter(status__in=self.allowed).order_by("-failed_at")[:_CHECKED]:
-            message = (
-                bytes(job.message) if len(job.message) < PART else runtime.need_failures().message(job.job_id)
+    def _start_batch(self, rate: float | None) -> HttpResponse:
+        choice, requeuer = self.choice, self.requeuer
+        members: Any = Selection(choice.confirmed)
+        if choice.named:
+            seen = list(choice.each_confirmed())
+            same = [
+                each.job
+                for each in seen
+                if (each.job.generation, each.job.status) == (each.generation, Status.FAILED)
+            ]
+            members = [(job.job_id, job.generation) for job in same]
+            changed = choice.confirmed.exclude(pk__in=[job.pk for job in same]).defer("message")
+            requeuer.skipped.update(whereabouts(row_of(job)) for job in changed)
+        title = choice.confirmed.title()
+        _, count = batches.start(
+            self.runtime, members, rate, requeuer.by, title, requeuer.queue, self._batch_id
+        )
+        if count:
+            pages.log_other(self.request, title, f"Requeued {count_of(count)}.")
+        elif self.runtime.batches.get(self._batch_id):
+            return HttpResponseRedirect(pages.address(self.site, "batch", self._batch_id))
+        requeuer.left_to.update(self.store.owned_among(choice.confirmed))
+        del requeuer.left_to[self._batch_id]
+        self._report("requeued", count)
+        own = [self._batch_id] if count else list(requeuer.left_to)
+        return HttpResponseRedirect(pages.address(self.site, "batch", own[0])) if len(own) == 1 else self.back
+
+    def _requeue(self) -> HttpResponse:
+        choice = self.choice
+        if choice.across or len(choice.selected) > 1:  # a row that is named alone is taken from its batch
+            self.requeuer.left_to.update(self.store.owned_among(choice.confirmed))
+            owned = choice.confirmed.exclude(pk__in=self.store.unowned(choice.confirmed).values("pk"))
+            choice.confirmed = choice.confirmed.exclude(
+                pk__in=list(owned.filter(status=Status.FAILED).values_list("pk", flat=True))
             )
-            found[job.task_name, job.queue][obstacle(runtime, row_of(job), message)] += 1
-        for group in groups:
-            counts = found[group["task_name"], group["queue"]]
-            group["checked"] = counts.total()
-            group["obstacles"] = [(text, count) for text, count in counts.items() if text]
-            if runtime.task_named(group["task_name"]) is None:
-                group["obstacles"] = [(NO_SUCH_TASK, group["count"])]
-        return sum(counts.total() for counts in found.values())
+        self._act(self.requeuer.requeue, REQUEUEABLE, "requeued")
+        return self.back
 
-    def _start_batch(self, failed: FailedJobQuerySet, rate: float | None) -> HttpResponse | None:
-        title = "{}: {}".format(*failed.values_list("task_name", "exception_type")[0])
-        title = title if "fingerprint" in self.request.GET else "A selection of failed jobs"
-        requeued = failed.requeue(rate, by=pages.person(self.request), title=title, queue=self.queue)
-        pages.log_other(self.request, title, f"Requeued {pages.count_of(requeued)}.")
-        messages.success(self.request, f"Requeueing {pages.count_of(requeued)}.")
-        return (
-            HttpResponseRedirect(pages.address(self.site, "batch", requeued.batch.id))
-            if requeued.batch
-            else None
+    def _discard(self) -> HttpResponse:
+        owners = self.store.owned_among(self.choice.confirmed)
+        self._act(self.requeuer.discard, ONE_BY_ONE, "discarded")
+        for batch_id in owners:
+            batches.RequeueBatch(self.runtime, batch_id).receipt()  # which ends it, if it has nothing left
+        if out := confirmation.still_out(self.site, self.choice):
+            messages.warning(self.request, out)
+        return self.back
+
+    def _act(self, act: Callable[..., bool], states: tuple[str, ...], done: str) -> None:
+        choice = self.choice
+        if not choice.named:
+            self.requeuer.skipped += choice.others()
+        with self.requeuer as requeuer:
+            for job, generation, state in choice.each_confirmed():
+                try:
+                    if act(job.job_id, generation, allowed=[state] * (state in states)):
+                        pages.log(self.request, [job], f"{done.capitalize()}.")
+                except RequeueError as error:
+                    requeuer.skipped[str(error).rstrip(".")] += 1
+        self._report(done)
+
+    def _report(self, done: str, batched: int = 0) -> None:
+        request, requeuer, shown = self.request, self.requeuer, self.choice.form.get("count", "")
+        report(request, requeuer, done)
+        for batch_id, count in requeuer.left_to.items():
+            link = (
+                pages.address(self.site, "batch", batch_id),
+                by_whom(getattr(self.store.get(batch_id), "by", "")),
+            )
+            sentence = '{} skipped: <a href="{}">a requeue that was started {}</a> is to send them.'
+            messages.warning(request, format_html(sentence, count_of(count), *link))
+        told = (
+            batched + requeuer.repeats + sum((requeuer.done + requeuer.skipped + requeuer.left_to).values())
         )
-
-    def _as_confirmed(self) -> FailedJobQuerySet:
-        """Without the rows that failed after the confirmation was shown, such as by this very click's twin."""
-        with suppress(KeyError, ValueError, OverflowError, OSError):
-            as_of = datetime.fromtimestamp(float(self.request.POST["as_of"]), UTC)
-            return self.jobs.filter(failed_at__lte=to_database(as_of))
-        return self.jobs
-
-    def _act(self) -> None:
-        requeuer = Requeuer(get_runtime(), pages.person(self.request), queue=self.queue)
-        act = requeuer.requeue if self.verb == "requeue" else requeuer.discard
-        total, changed = self.jobs.count(), 0
-        for job in self._as_confirmed().with_status(self.allowed):
-            try:
-                if act(job.job_id, job.generation, allowed=self.allowed):
-                    changed += 1
-                    pages.log(self.request, [job], f"{self.done.capitalize()}.")
-            except RequeueError as error:
-                messages.error(self.request, f"{job}: {error}")
-        report(self.request, requeuer, changed, self.done)
-        if total > changed:
-            skipped = f"{pages.count_of(total - changed)} skipped: not failed, or changed since you looked."
-            messages.warning(self.request, skipped)
+        if shown.isdecimal() and len(shown) < 12 and int(shown) > told:
+            sentence = '{} skipped: changed since you looked. <a href="{}">Activity</a> says by whom.'
+            messages.warning(
+                request,
+                format_html(sentence, count_of(int(shown) - told), pages.address(self.site, "activity")),
+            )
+        elif not told:
+            messages.warning(request, f"No job was {done}: none of those is failed any more.")
 
 
-def report(request: HttpRequest, requeuer: Requeuer, changed: int, done: str) -> None:
+def requeuer_for(request: HttpRequest) -> Requeuer:
+    return Requeuer(pages.runtime_with_tasks(), pages.person(request), form=str(pages.as_of(request) or ""))
+
+
+def report(request: HttpRequest, requeuer: Requeuer, done: str) -> None:
+    changed = requeuer.done.total() + requeuer.repeats - len(requeuer.unroutable)
     if unroutable := requeuer.unroutable:
-        changed -= len(unroutable)
-        messages.error(request, f"{pages.count_of(len(unroutable))} could not be sent. {unroutable[0]}")
+        messages.error(request, f"{count_of(len(unroutable))} could not be sent. {unroutable[0]}")
     if requeuer.trouble:
         messages.warning(
             request,
-            f"{pages.count_of(changed)} marked as {done}, but {changed - requeuer.sent:,} could not be sent to the "
+            f"{count_of(changed)} marked as {done}, but {changed - requeuer.sent:,} could not be sent to the "
             f"broker ({requeuer.trouble}). Nothing is lost: a worker sends them as soon as it can.",
         )
     elif changed:
-        messages.success(request, f"{pages.count_of(changed)} {done}.")
+        messages.success(request, f"{count_of(changed)} {done}.")
+    if requeuer.under_way:
+        under_way = f"A run is under way for {count_of(requeuer.under_way)}, and cannot be stopped."
+        messages.warning(request, f"{under_way} No retry follows, and the timeline will show its outcome.")
+    pages.say_skipped(request, requeuer.skipped)

@@ -22,7 +22,13 @@ TEXT_LIMIT = 200_000
 
 # Characters that JSON allows raw, but that would not survive a page and a form.
 _FRAGILE = re.compile(r"[\x7f-\xa0\u200b-\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]")
+#: What is left of a mask.
+_STARS = re.compile(r"\*\*|^\s*\*\s*$")
 _NEW = object()
+
+
+class Unsure(RequeueError):
+    """The edit may be meant, and the person is to say so."""
 
 
 class _Number(float):
@@ -80,14 +86,21 @@ def typed_places(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
             yield from typed_places(item, f"{path}.{key}".lstrip("."))
 
 
-def read(text: str, stored: Mapping[str, Any], masked: Mapping[str, Any]) -> dict[str, Any]:
+def read(
+    text: str, stored: Mapping[str, Any], masked: Mapping[str, Any], is_sure: bool = False
+) -> dict[str, Any]:
     if len(text) > 2 * TEXT_LIMIT:
         raise RequeueError(f"The text is longer than the limit of {TEXT_LIMIT:,} characters.")
     try:
         edited = json.loads(text, parse_float=_Number, object_pairs_hook=_unique)
         if not isinstance(edited, dict):
             raise RequeueError('Write the arguments as one JSON object: {"name": value}.')
-        return dict(_laid_over(edited, stored, masked, ""))
+        named = dict(_laid_over(edited, stored, masked, ""))
+        nulls = set() if is_sure else set(_nulls(named, "")) - set(_nulls(stored, ""))
+        for path, kind in typed_places(stored):
+            if path in nulls:
+                raise Unsure(f"{path} is {kind}, and would be null. If the task can take that, say so below.")
+        return named
     except json.JSONDecodeError as error:
         found = f" Found {text[error.pos]!a}." if error.pos < len(text) else ""
         raise RequeueError(
@@ -97,6 +110,14 @@ def read(text: str, stored: Mapping[str, Any], masked: Mapping[str, Any]) -> dic
         raise
     except (RecursionError, ValueError):
         raise RequeueError("The text is nested too deeply, or has a number that is too long.") from None
+
+
+def _nulls(value: Any, path: str) -> Iterator[str]:
+    if value is None:
+        yield one_line(path, 200)
+    elif isinstance(value, Mapping | list):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _nulls(item, f"{path}.{key}".lstrip("."))
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -130,7 +151,7 @@ def _laid_over(edited: Any, stored: Any, masked: Any, path: str) -> Any:
             )
             for index, item in enumerate(edited)
         ]
-    if isinstance(edited, str) and MASK in edited:
+    if isinstance(edited, str) and (MASK in edited or (MASK in str(masked) and _STARS.search(edited))):
         raise RequeueError(
             f"{path} still has a mask in it. Leave the value exactly as it was, or write all of it."
         )

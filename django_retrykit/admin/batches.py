@@ -4,12 +4,14 @@ from django.contrib import messages
 from django.contrib.admin import AdminSite
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 
-from celery_retrykit.jobs import dispatcher
+from celery_retrykit.operations import activity
 from celery_retrykit.operations.batches import RequeueBatch
 from celery_retrykit.policy.durations import in_words
 from celery_retrykit.runtime import get_runtime
-from celery_retrykit.stores.batches import MOVING
+from celery_retrykit.stores.batches import MOVING, UNFINISHED
+from celery_retrykit.text import count_of
 from django_retrykit.admin import pages
+from django_retrykit.models import BatchMember, FailedJob
 
 _SHOWN = 100
 _DONE = {"pause": "Paused", "resume": "Resumed", "cancel": "Cancelled"}
@@ -17,7 +19,9 @@ _DONE = {"pause": "Paused", "resume": "Resumed", "cancel": "Cancelled"}
 
 def list_view(site: AdminSite, request: HttpRequest) -> HttpResponse:
     pages.require(request)
-    return pages.page(site, request, "batches", "Batches", batches=get_runtime().batches.latest(_SHOWN))
+    batches = get_runtime().batches.latest(_SHOWN)
+    troubles = pages.obstacles() if any(batch.status in UNFINISHED for batch in batches) else []
+    return pages.page(site, request, "batches", "Batches", batches=batches, troubles=troubles)
 
 
 def view(site: AdminSite, request: HttpRequest, batch_id: str) -> HttpResponse:
@@ -31,25 +35,28 @@ def view(site: AdminSite, request: HttpRequest, batch_id: str) -> HttpResponse:
         action = request.POST.get("action", "")
         if action in _DONE and getattr(handle, action)(pages.person(request)):
             pages.log_other(request, f"Requeue {batch.id}", f"{_DONE[action]}.")
-            messages.success(request, f"{_DONE[action]}.")
         else:
-            messages.warning(request, f"Nothing changed: the requeue is {batch.status}.")
+            messages.warning(request, f"Nothing changed: the requeue is {handle.whereabouts()}.")
         return HttpResponseRedirect(request.path)
-    troubles: list[str] = []
-    with pages.reaching("the dispatcher's heartbeat", troubles):
-        if batch.status in MOVING and not dispatcher.is_alive(runtime):
-            troubles.append("No dispatcher is alive, so this requeue is not moving. Start a worker.")
-    receipt = handle.receipt()
+    receipt, batch = handle.receipt(), handle.load()
+    left = batch.tally.get("pending", 0)
+    jobs = FailedJob.objects.filter(pk__in=BatchMember.objects.filter(batch_id=batch.id).values("job"))
+    troubles = (
+        [] if batch.is_settled else pages.obstacles(jobs.order_by().values_list("queue", flat=True)[:50])
+    )
     return pages.page(
         site,
         request,
         "batch",
-        f"Requeue of {pages.count_of(batch.total)}",
+        f"Requeue of {count_of(batch.total)}",
         "batches",
         batch=batch,
         troubles=troubles,
         is_moving=batch.status in MOVING,
+        is_unfinished=batch.status in UNFINISHED,
         receipt=receipt,
+        skipped=receipt.not_sent - left,
         failed_again=sum(receipt.failed_again.values()),
-        time_left=in_words(round(receipt.not_sent / batch.pace)) if batch.pace else None,
+        time_left=in_words(round(left / batch.pace)) if batch.pace and not troubles else None,
+        actions=activity.latest(runtime, batch.id),
     )

@@ -22,6 +22,18 @@ def bars(values: Sequence[int], top: int) -> list[Bar]:
     return [Bar(x, round(100 - height, 1), height, value) for x, height, value in heights]
 
 
+class Series(NamedTuple):
+    #: Gives it its colour.
+    tone: str
+    total: int
+    label: str
+    bars: list[Bar]
+
+
+def series(tone: str, one: str, many: str, values: Sequence[int], top: int) -> Series:
+    return Series(tone, sum(values), one if sum(values) == 1 else many, bars(values, top))
+
+
 def round_top(values: Sequence[int]) -> int:
     """The lowest round number that is not below any value."""
     highest = max([2, *values])

@@ -2,60 +2,77 @@
 
 from django.contrib import messages
 from django.contrib.admin import AdminSite
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
 
 from celery_retrykit.messages.envelope import UnreadableMessage
+from celery_retrykit.operations.arguments import Arguments
 from celery_retrykit.operations.errors import RequeueError
-from celery_retrykit.operations.requeue import Requeuer
-from celery_retrykit.stores.failures import Status
+from celery_retrykit.operations.requeue import REQUEUEABLE, Requeuer, whereabouts
 from celery_retrykit.text import one_line
 from django_retrykit.admin import actions, argument_text, detail, pages
-
-_EDITABLE = (Status.FAILED, Status.RECOVERED)
+from django_retrykit.models import FailedJob
+from django_retrykit.stores.failures import row_of
 
 
 def view(site: AdminSite, request: HttpRequest, object_id: str) -> HttpResponse:
     pages.require(request, "change", "requeue")
-    job = detail.job_or_404(object_id)
+    job, form, requeuer = detail.job_or_404(object_id), request.POST, actions.requeuer_for(request)
     back = HttpResponseRedirect(pages.address(site, "change", job.pk))
     try:
-        if job.status not in _EDITABLE or request.POST.get("generation", str(job.generation)) != str(
-            job.generation
-        ):
-            raise RequeueError(f"The job has changed since you looked; it is {job.status} now.")
         arguments = detail.arguments_of(job)
         text = argument_text.write(arguments.masked)
+        if request.method != "POST" and row_of(job).state not in REQUEUEABLE:
+            raise RequeueError(f"The job was {whereabouts(row_of(job))}.")
     except (UnreadableMessage, RequeueError) as refusal:
         messages.error(request, f"The arguments cannot be edited. {refusal}")
         return back
-
-    error = None
+    error, asks = None, False
     if request.method == "POST":
-        text = request.POST.get("arguments", "")
-        requeuer = Requeuer(arguments.runtime, pages.person(request))
+        text = form.get("arguments", "")
         try:
-            args, kwargs = arguments.split(argument_text.read(text, arguments.named, arguments.masked))
-            changed = requeuer.requeue(job.job_id, job.generation, args, kwargs, _EDITABLE)
+            _save(requeuer, job, arguments, form)
         except RequeueError as refusal:
-            error = one_line(str(refusal), 1000)
+            error, asks = one_line(str(refusal), 1000), isinstance(refusal, argument_text.Unsure)
+            job = detail.job_or_404(object_id)
         else:
-            if changed:
-                pages.log(request, [job], "Edited and requeued.")
-            else:
-                messages.warning(request, "Nothing changed: someone else acted on the job first.")
-            actions.report(request, requeuer, int(changed), "requeued")
+            if requeuer.done:
+                pages.log(request, [job], f"{next(iter(requeuer.done)).capitalize()}.")
+            actions.report(
+                request, requeuer, "requeued, with no edit" if "requeued" in requeuer.done else "requeued"
+            )
             return back
-    types = list(argument_text.typed_places(arguments.masked))[:30]
-    rows = min(text.count("\n") + 2, 30)
     return pages.page(
         site,
         request,
         "edit",
         "Edit and requeue",
         "changelist",
+        troubles=pages.obstacles([job.queue]),
         job=job,
+        message=arguments.redactor.text(job.exception_message),
+        can_requeue=row_of(job).state in REQUEUEABLE,
         text=text,
-        rows=rows,
-        types=types,
+        rows=min(text.count("\n") + 2, 30),
+        types=list(argument_text.typed_places(arguments.masked))[:30],
         error=error,
+        asks=asks,
+        own_address=request.path,
     )
+
+
+def _save(requeuer: Requeuer, job: FailedJob, arguments: Arguments, form: QueryDict) -> None:
+    row = row_of(job)
+    if requeuer.has_changed(row):
+        requeuer.repeats += 1
+        return
+    if form.get("generation", str(job.generation)) == str(job.generation):
+        named = argument_text.read(
+            form.get("arguments", ""), arguments.named, arguments.masked, "sure" in form
+        )
+        with requeuer:
+            requeuer.requeue(job.job_id, job.generation, *arguments.split(named), REQUEUEABLE)
+    if not (requeuer.done or requeuer.repeats):
+        since = next(iter(requeuer.skipped), whereabouts(row))
+        raise RequeueError(
+            f"Not saved: since you opened this form, the job was {since}. Your text is kept below."
+        )

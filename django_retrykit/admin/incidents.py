@@ -1,6 +1,6 @@
 """Failed jobs, grouped by their cause."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
@@ -16,6 +16,7 @@ from django_retrykit.stores.statistics import Statistics
 
 _PER_PAGE = 50
 _TREND_HOURS = 24
+_MOST_PARTS, _PARTS_SHOWN = 5000, 5
 
 
 @dataclass
@@ -27,6 +28,19 @@ class Cause:
     #: Its newest row.
     example: FailedJob | None = None
     trend: list[charts.Bar] | None = None
+    #: The largest ones.
+    parts: list["Part"] = field(default_factory=list)
+    more_parts: int = 0
+
+
+@dataclass
+class Part:
+    """The jobs of an incident that are for one partner, say. `name` is None for those that are not indexed yet."""
+
+    name: str | None
+    count: int
+    last_seen: datetime
+    example: FailedJob | None = None
 
 
 def causes() -> list[Cause]:
@@ -37,19 +51,35 @@ def causes() -> list[Cause]:
 
 
 def described(shown: list[Cause]) -> list[Cause]:
-    """Give each its example and trend, in two queries."""
-    newest = Q(pk=0)
-    for cause in shown:
-        newest |= Q(status=Status.FAILED, fingerprint=cause.fingerprint, failed_at=cause.last_seen)
-    one_each = (
-        FailedJob.objects.filter(newest)
-        .order_by()
-        .values("fingerprint")
-        .annotate(one=Max("pk"))
-        .values("one")
+    """Give each its parts, their examples and its trend, in three queries."""
+    by_fingerprint, failed = (
+        {cause.fingerprint: cause for cause in shown},
+        FailedJob.objects.filter(status=Status.FAILED),
     )
-    jobs = FailedJob.objects.filter(pk__in=one_each).defer("message", "traceback", "history")
+    groups = failed.filter(fingerprint__in=by_fingerprint).values_list("fingerprint", "part")
+    newest = Q(pk=0)
+    for fingerprint, *about in groups.annotate(jobs=Count("*"), last=Max("failed_at")).order_by(
+        "-jobs", "part"
+    )[:_MOST_PARTS]:
+        if len((cause := by_fingerprint[fingerprint]).parts) < _PARTS_SHOWN:
+            cause.parts.append(part := Part(*about))
+            newest |= Q(fingerprint=fingerprint, part=part.name, failed_at=part.last_seen)
+    for cause in shown:
+        cause.more_parts = cause.count - sum(part.count for part in cause.parts)
+        newest |= Q(fingerprint=cause.fingerprint, failed_at=cause.last_seen)
+    one_each = (
+        failed.filter(newest).order_by().values("fingerprint", "part").annotate(one=Max("pk")).values("one")
+    )
+    jobs = (
+        FailedJob.objects.filter(pk__in=one_each)
+        .defer("message", "traceback", "history")
+        .order_by("failed_at")
+    )
+    of_parts = {(job.fingerprint, job.part): job for job in jobs}
     examples = {job.fingerprint: job for job in jobs}
+    for cause in shown:
+        for part in cause.parts:
+            part.example = of_parts.get((cause.fingerprint, part.name))
     trends = Statistics(FailedJob.objects.db).series(list(examples), 60, _TREND_HOURS)
     for cause in shown:
         trend = trends[cause.fingerprint]
@@ -60,4 +90,6 @@ def described(shown: list[Cause]) -> list[Cause]:
 def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
     pages.require(request)
     page: Any = Paginator(causes(), _PER_PAGE).get_page(request.GET.get("page"))
-    return pages.page(site, request, "incidents", "Incidents", causes=described(page.object_list), page=page)
+    shown = described(page.object_list)
+    troubles = pages.obstacles(cause.example.queue for cause in shown if cause.example)
+    return pages.page(site, request, "incidents", "Incidents", causes=shown, page=page, troubles=troubles)

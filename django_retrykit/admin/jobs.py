@@ -11,9 +11,15 @@ from django.urls import path
 from django.utils.html import format_html
 from django.utils.text import Truncator
 
+from celery_retrykit.operations.errors import RequeueError
+from celery_retrykit.operations.requeue import ONE_BY_ONE
+from celery_retrykit.operations.search import parse
+from celery_retrykit.runtime import get_runtime
 from django_retrykit.admin import (
     actions,
+    activity,
     batches,
+    breakers,
     detail,
     editing,
     incidents,
@@ -21,10 +27,13 @@ from django_retrykit.admin import (
     overview,
     pages,
     policies,
+    search,
+    trends,
     waiting,
 )
+from django_retrykit.admin.listing import JobList
 from django_retrykit.models import FailedJob
-from django_retrykit.templatetags.retrykit import class_name, moment
+from django_retrykit.templatetags.retrykit import arguments, class_name, masked, moment
 
 _Base = admin.ModelAdmin[FailedJob] if TYPE_CHECKING else admin.ModelAdmin
 
@@ -41,6 +50,8 @@ _FILTERABLE = {
     "fingerprint",
     "failed_at",
     "attempts",
+    "part",
+    "batch",
 }
 
 
@@ -49,8 +60,12 @@ _PAGES: tuple[tuple[str, str, Callable[..., Any]], ...] = (
     ("incidents/", "incidents", incidents.view),
     ("batches/", "batches", batches.list_view),
     ("batches/<slug:batch_id>/", "batch", batches.view),
-    ("waiting/", "waiting", waiting.jobs_view),
-    ("breakers/", "breakers", waiting.breakers_view),
+    ("confirm/", "confirm", actions.confirm_view),
+    ("waiting/", "waiting", waiting.list_view),
+    ("waiting/job/<str:key>/", "waiting_job", detail.waiting_view),
+    ("breakers/", "breakers", breakers.view),
+    ("trends/", "trends", trends.view),
+    ("activity/", "activity", activity.view),
     ("policies/", "policies", policies.view),
     ("<object_id>/edit/", "edit", editing.view),
     ("<object_id>/reveal/", "reveal", detail.reveal_view),
@@ -60,8 +75,10 @@ _PAGES: tuple[tuple[str, str, Callable[..., Any]], ...] = (
 class FailedJobAdmin(_Base):  # type: ignore[valid-type,misc]
     list_display = ("task", "error", "why", "state", "attempts", "queue", "age")
     list_filter = ("status", "reason", *large.FILTERS, "failed_at")
-    search_fields = large.SEARCHED
-    search_help_text = "By task, task id, error class or error message."
+    search_fields = search.SEARCHED
+    search_help_text = (
+        "By an argument (4711, order_id=4711), a task id or its start, a task, or a word of the error."
+    )
     actions = (actions.requeue, actions.discard)
     list_per_page = 50
     paginator = large.CappedPaginator
@@ -73,10 +90,18 @@ class FailedJobAdmin(_Base):  # type: ignore[valid-type,misc]
         css = {"all": ("django_retrykit/console.css",)}
 
     def get_queryset(self, request: HttpRequest) -> Any:
-        return large.searchable(super().get_queryset(request).defer("message", "traceback", "history"))
+        return super().get_queryset(request).defer("message", "traceback", "history")
 
-    def get_search_fields(self, request: HttpRequest) -> Any:
-        return large.search_fields(FailedJob.objects.db)
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> Any:
+        return JobList
+
+    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
+        try:
+            found = search.Search(parse(get_runtime(), search_term))
+        except RequeueError:  # the page says why
+            return queryset.none(), False
+        vars(request)["retrykit_exact"] = found.exact
+        return found.narrow(queryset), False
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
         return lookup.split("__")[0] in _FILTERABLE
@@ -98,15 +123,15 @@ class FailedJobAdmin(_Base):  # type: ignore[valid-type,misc]
         return detail.view(self.admin_site, request, object_id)
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
-        return super().changelist_view(
-            request,
-            {
-                "title": "Failed jobs",
-                "tabs": pages.tabs(self.admin_site, "changelist"),
-                **pages.WIDE,
-                **(extra_context or {}),
-            },
-        )
+        context = {"title": "Failed jobs", **pages.shared(self.admin_site, request, "changelist")}
+        response = super().changelist_view(request, context | (extra_context or {}))
+        if found := (getattr(response, "context_data", None) or {}).get("cl"):
+            queues = [job.queue for job in found.result_list if job.status in ONE_BY_ONE]
+            beside = waiting.beside_a_search(found.query)
+            response.context_data |= beside | {
+                "troubles": pages.obstacles(queues) + beside.get("troubles", [])
+            }
+        return response
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
@@ -122,17 +147,17 @@ class FailedJobAdmin(_Base):  # type: ignore[valid-type,misc]
 
     @admin.display(description="task", ordering="task_name")
     def task(self, job: FailedJob) -> str:
-        return format_html('{}<span class="rk-id">{}</span>', job.task_name or "(no name)", job.task_id)
+        html = '{}<span class="rk-id">{}</span><span class="rk-arguments">{}</span>'
+        return format_html(html, job.task_name or "(no name)", job.task_id, arguments(job.preview))
 
     @admin.display(description="error", ordering="exception_type")
     def error(self, job: FailedJob) -> str:
         name, message = (
             class_name(job.exception_type),
-            Truncator(job.exception_message[:200]).chars(140),
+            Truncator(masked(job.exception_message)).chars(140),
         )
-        return format_html(
-            '<b title="{}">{}</b><span class="rk-message">{}</span>', job.exception_type, name, message
-        )
+        html = '<b title="{}">{}</b> <span class="rk-part">{}</span><span class="rk-message">{}</span>'
+        return format_html(html, job.exception_type, name, job.part or "", message)
 
     @admin.display(description="reason", ordering="reason")
     def why(self, job: FailedJob) -> str:
@@ -140,7 +165,10 @@ class FailedJobAdmin(_Base):  # type: ignore[valid-type,misc]
 
     @admin.display(description="status", ordering="status")
     def state(self, job: FailedJob) -> str:
-        return format_html('<span class="rk-badge rk-{}">{}</span>', job.status, job.status.capitalize())
+        badge = format_html('<span class="rk-badge rk-{}">{}</span>', job.status, job.status.capitalize())
+        if address := getattr(job, "batch_address", None):
+            return format_html('{} <a class="rk-note" href="{}">In a requeue</a>', badge, address)
+        return format_html('{} <span class="rk-note">Not sent yet</span>', badge) if job.send_at else badge
 
     @admin.display(description="age", ordering="-failed_at")
     def age(self, job: FailedJob) -> str:

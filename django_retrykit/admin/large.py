@@ -1,21 +1,20 @@
-"""What keeps the list quick with a million rows: bounded counts, filters that scan nothing, and indexed search."""
+"""What keeps the list quick with a million rows: bounded counts, and filters that scan nothing."""
 
 from typing import Any
 
 from django.contrib import admin
 from django.core.paginator import Paginator
-from django.db import connections
-from django.db.models import Func, TextField
+from django.db.models import Q
 from django.http import HttpRequest
 from django.utils.functional import cached_property
 
+from celery_retrykit.stores.batches import Fate
 from celery_retrykit.text import one_line
-from django_retrykit.models import FailedJob, Incident
-
-SEARCHED = ("task_name", "task_id", "exception_type", "exception_message")
+from django_retrykit.models import BatchMember, FailedJob, Incident
 
 _COUNT_LIMIT = 10_000
 _MOST_CHOICES = 100
+_NEWEST = 1000
 
 
 class _AtLeast(int):
@@ -31,37 +30,57 @@ class CappedPaginator(Paginator):  # type: ignore[type-arg]
         return _AtLeast(_COUNT_LIMIT) if count > _COUNT_LIMIT else count
 
 
-def searchable(jobs: Any) -> Any:
-    """Name the text that PostgreSQL has a trigram index on. The migration spells it the same way."""
-    return jobs.alias(
-        searched=Func(
-            *SEARCHED, template="(%(expressions)s)", arg_joiner=" || ' ' || ", output_field=TextField()
-        )
-    )
-
-
-def search_fields(alias: str) -> tuple[str, ...]:
-    return ("searched",) if connections[alias].vendor == "postgresql" else SEARCHED
-
-
 class _ByIncident(admin.SimpleListFilter):
     """Takes its choices from the short table of causes, and not from the rows."""
 
     parameter_name: str
 
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+    def choices_known(self) -> list[str]:
         values = Incident.objects.using(FailedJob.objects.db).values_list(self.parameter_name, flat=True)
-        choices = list(values.distinct().order_by(self.parameter_name)[:_MOST_CHOICES])
+        return list(values.distinct().order_by(self.parameter_name)[:_MOST_CHOICES])
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        choices = self.choices_known()
         if (chosen := self.value()) is not None and chosen not in choices:
             choices.append(one_line(chosen, 255))  # with no choice, Django would drop the filter
-        return [(choice, choice.removeprefix("builtins.")) for choice in choices]
+        return [(choice, choice.removeprefix("builtins.") or "(none)") for choice in choices]
 
     def queryset(self, request: HttpRequest, queryset: Any) -> Any:
         chosen = self.value()
         return queryset if chosen is None else queryset.filter(**{self.parameter_name: one_line(chosen, 255)})
 
 
-FILTERS = tuple(
-    type("Filter", (_ByIncident,), {"parameter_name": name, "title": title})
-    for name, title in (("task_name", "task"), ("exception_type", "error class"), ("queue", "queue"))
+class _ByPart(_ByIncident):
+    parameter_name, title = "part", "part"
+
+    def choices_known(self) -> list[str]:
+        newest = FailedJob.objects.values_list("part", flat=True)[:_NEWEST]
+        return sorted({part for part in newest if part})[:_MOST_CHOICES]
+
+
+class _ByBatch(admin.SimpleListFilter):
+    """The jobs of one batch that fared alike, as `id`, `id fate` or `id fate error class`. A receipt links to it."""
+
+    parameter_name, title = "batch", "requeue"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [(chosen, one_line(chosen, 100))] if (chosen := self.value()) else []
+
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+        batch_id, *rest = one_line(self.value() or "", 400).split(" ", 2)
+        members = BatchMember.objects.filter(
+            batch_id=batch_id, **dict(zip(("fate", "exception_type"), rest, strict=False))
+        )
+        if rest == ["not_sent"]:
+            members = BatchMember.objects.filter(Q(fate=None) | Q(fate=Fate.SKIPPED), batch_id=batch_id)
+        return queryset.filter(pk__in=members.values("job")) if batch_id else queryset
+
+
+FILTERS = (
+    *(
+        type("Filter", (_ByIncident,), {"parameter_name": name, "title": title})
+        for name, title in (("task_name", "task"), ("exception_type", "error class"), ("queue", "queue"))
+    ),
+    _ByPart,
+    _ByBatch,
 )

@@ -8,12 +8,11 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import path
 from django.utils import timezone
 
-from celery_retrykit.jobs import dispatcher
 from celery_retrykit.operations import breakers
 from celery_retrykit.operations.backlog import measure_backlog
 from celery_retrykit.policy.durations import in_words
 from celery_retrykit.runtime import get_runtime
-from celery_retrykit.stores.batches import MOVING, BatchStatus
+from celery_retrykit.stores.batches import UNFINISHED
 from django_retrykit.admin import charts, incidents, pages
 from django_retrykit.models import FailedJob, Overview
 from django_retrykit.stores.statistics import FAILURES, RETRIES, Statistics
@@ -29,21 +28,16 @@ _LATE = 30.0
 def view(site: admin.AdminSite, request: HttpRequest) -> HttpResponse:
     pages.require(request)
     runtime, causes = get_runtime(), incidents.causes()
-    troubles: list[str] = []
+    shown = incidents.described(causes[:_MOST_SHOWN])
+    troubles = pages.obstacles(cause.example.queue for cause in shown if cause.example)
     context: dict[str, Any] = {}
     with pages.reaching("the waiting jobs", troubles):
         backlog = context["backlog"] = measure_backlog(runtime)
         states = breakers.counts(runtime)
-        context["open_breakers"] = states[None, "open"] + states[None, "half_open"]
-        if not dispatcher.is_alive(runtime):
-            troubles.append(
-                "No dispatcher is alive, so waiting jobs and requeues are not being sent. Start a worker."
-            )
-        elif backlog.lateness > _LATE:
+        context |= {"open_breakers": states[None, "open"], "half_open": states[None, "half_open"]}
+        if backlog.lateness > _LATE and not troubles:
             troubles.append(f"Waiting jobs are up to {in_words(backlog.lateness)} overdue.")
-    unfinished = [
-        batch for batch in runtime.batches.latest(20) if batch.status in (*MOVING, BatchStatus.PAUSED)
-    ]
+    unfinished = [batch for batch in runtime.batches.latest(100) if batch.status in UNFINISHED]
     return pages.page(
         site,
         request,
@@ -51,7 +45,7 @@ def view(site: admin.AdminSite, request: HttpRequest) -> HttpResponse:
         "Overview",
         troubles=troubles,
         failed=sum(cause.count for cause in causes),
-        causes=incidents.described(causes[:_MOST_SHOWN]),
+        causes=shown,
         more_causes=len(causes[_MOST_SHOWN:]),
         batches=unfinished,
         chart=_chart(request.GET.get("span", "")),
@@ -72,7 +66,11 @@ def _chart(span: str) -> dict[str, Any]:
         "top": top,
         "half": top // 2,
         "times": [timezone.now() - timedelta(minutes=minutes * count * part / 4) for part in (4, 3, 2, 1, 0)],
-        "series": [(key, sum(series[key]), charts.bars(series[key], top)) for key in (RETRIES, FAILURES)],
+        "form": "%H:%M" if span == "hour" else "%a %H:%M",
+        "series": [
+            charts.series(RETRIES, "retry", "retries", series[RETRIES], top),
+            charts.series(FAILURES, "failure", "failures", series[FAILURES], top),
+        ],
     }
 
 

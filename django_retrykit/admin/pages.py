@@ -1,27 +1,30 @@
 """What all the pages share: permissions, rendering, addresses and the admin's log."""
 
+import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
+from django.contrib import messages
 from django.contrib.admin import AdminSite
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.core.exceptions import PermissionDenied
-from django.http import HttpRequest
+from django.http import HttpRequest, QueryDict
 from django.template.response import TemplateResponse
 from django.urls import reverse
+from django.utils.http import url_has_allowed_host_and_scheme
 
 from celery_retrykit.log import error_line
+from celery_retrykit.operations import readiness
 from celery_retrykit.runtime import Runtime, get_runtime
+from celery_retrykit.text import count_of
 from django_retrykit.checks import import_tasks
 from django_retrykit.models import FailedJob
 
 _PERMISSIONS = {verb: f"{verb}_failedjob" for verb in ("view", "requeue", "discard", "change", "reveal")}
 _PERMISSIONS["force"] = "force_breaker"
-
-#: The tabs take the place of the admin's side menu, whose room the tables need.
-WIDE = {"is_nav_sidebar_enabled": False}
 
 _TABS = {
     "overview": "Overview",
@@ -31,6 +34,8 @@ _TABS = {
     "waiting": "Waiting",
     "breakers": "Breakers",
     "policies": "Policies",
+    "trends": "Trends",
+    "activity": "Activity",
 }
 
 
@@ -50,11 +55,51 @@ def page(
     site: AdminSite, request: HttpRequest, template: str, title: str, tab: str = "", **context: Any
 ) -> TemplateResponse:
     request.current_app = site.name
-    shared = {"opts": FailedJob._meta, "title": title, "tabs": tabs(site, tab or template)}
-    shared["may"] = {verb: may(request, verb) for verb in _PERMISSIONS}
+    own = {"opts": FailedJob._meta, "title": title, **shared(site, request, tab or template)}
     return TemplateResponse(
-        request, f"django_retrykit/{template}.html", site.each_context(request) | shared | WIDE | context
+        request, f"django_retrykit/{template}.html", site.each_context(request) | own | context
     )
+
+
+def shared(site: AdminSite, request: HttpRequest, tab: str) -> dict[str, Any]:
+    context = {
+        "tabs": tabs(site, tab),
+        "may": {verb: may(request, verb) for verb in _PERMISSIONS},
+        # Each form says when the person looked, which also tells a double click from a second decision.
+        "as_of": repr(time.time()),
+        "drawn_at": time.time(),
+        # The tabs take the place of the admin's side menu, whose room the tables need.
+        "is_nav_sidebar_enabled": False,
+    }
+    # A refresh must not use up a message that is meant for the next page.
+    return context | ({"messages": ()} if "X-Retrykit-Refresh" in request.headers else {})
+
+
+def obstacles(queues: Iterable[str] = ()) -> list[str]:
+    return readiness.obstacles(get_runtime(), list(queues))
+
+
+def as_of(request: HttpRequest) -> float | None:
+    """When the form that is being sent was drawn."""
+    with suppress(KeyError, ValueError):
+        return seconds if 0 < (seconds := float(request.POST["as_of"])) < 2**33 else None
+    return None
+
+
+def way_back(request: HttpRequest, default: str, form: QueryDict | None = None) -> str:
+    """The page that the person came from."""
+    given = (request.POST if form is None else form).get("back", "")
+    return given if given.startswith("/") and url_has_allowed_host_and_scheme(given, None) else default
+
+
+def number(request: HttpRequest, name: str) -> int:
+    text = request.GET.get(name, "").strip()
+    return max(int(text), 1) if text.isdecimal() and len(text) < 9 else 1
+
+
+def say_skipped(request: HttpRequest, skipped: Counter[str]) -> None:
+    for why, count in skipped.most_common(10):
+        messages.warning(request, f"{count_of(count)} skipped: {why}.")
 
 
 def tabs(site: AdminSite, current: str) -> list[tuple[str, str, bool]]:
@@ -101,7 +146,3 @@ def log_other(request: HttpRequest, subject: str, message: str) -> None:
     LogEntry.objects.create(
         user_id=user.pk, object_repr=plain[:200], action_flag=CHANGE, change_message=message
     )
-
-
-def count_of(number: int) -> str:
-    return f"{number:,} job{'s' * (number != 1)}"

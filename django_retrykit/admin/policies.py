@@ -9,7 +9,7 @@ from django.http import HttpRequest, HttpResponse
 from celery_retrykit.checks import problems
 from celery_retrykit.coverage import Coverage, coverage
 from celery_retrykit.policy.backoff import Computed
-from celery_retrykit.policy.durations import in_words
+from celery_retrykit.policy.describe import Explanation, explain
 from django_retrykit.admin import charts, pages
 
 _MOST_DRAWN = 60
@@ -19,12 +19,12 @@ def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
     pages.require(request)
     app = pages.runtime_with_tasks().app
     troubles = [str(problem) for problem in problems(app)]
-    groups: defaultdict[tuple[str, str, str, tuple[float, ...]], list[str]] = defaultdict(list)
+    groups: defaultdict[tuple[str, Explanation, str, tuple[float, ...]], list[str]] = defaultdict(list)
     others: defaultdict[Coverage, list[str]] = defaultdict(list)
     for each in [] if troubles else coverage(app):
         if policy := each.policy:
             waits = () if isinstance(policy.backoff, Computed) else tuple(policy.schedule(_MOST_DRAWN))
-            groups[each.policy_name, each.on_failure, each.on_crash, waits].append(each.task)
+            groups[each.policy_name, explain(policy), each.on_crash, waits].append(each.task)
         else:
             others[replace(each, task="")].append(each.task)
     end = max([60.0, *(sum(waits) for *_, waits in groups)])
@@ -34,7 +34,7 @@ def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
             "words": words,
             "on_crash": on_crash,
             "tasks": tasks,
-            "waits": ", ".join(map(in_words, waits)) + ", ..." * (len(waits) == _MOST_DRAWN),
+            "is_drawn": bool(waits),
             "attempts": charts.attempts_on_axis(waits, end),
         }
         for (name, words, on_crash, waits), tasks in sorted(

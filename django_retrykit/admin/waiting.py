@@ -1,113 +1,158 @@
-"""Parked and held jobs, and the breakers that hold them."""
+"""Parked and held jobs: their list, and Run now and Cancel for one, a selection or a whole filter."""
 
-from itertools import islice
+import time
+from collections import Counter
+from typing import Any
 
 from django.contrib import messages
 from django.contrib.admin import AdminSite
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.core.paginator import Paginator
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
 
 from celery_retrykit.log import error_line
-from celery_retrykit.operations import breakers, waiting
+from celery_retrykit.operations import parked_search, search
 from celery_retrykit.operations.backlog import measure_backlog, measure_unsent
-from celery_retrykit.policy.errors import PolicyError
+from celery_retrykit.operations.errors import RequeueError
+from celery_retrykit.operations.parked_search import STATES, Found, ParkedFilter
+from celery_retrykit.operations.waiting import Handler
 from celery_retrykit.runtime import get_runtime
-from celery_retrykit.text import one_line
+from celery_retrykit.text import count_of, one_line
 from django_retrykit.admin import pages
+from django_retrykit.admin.search import Search
+from django_retrykit.models import FailedJob
 
-_PER_PAGE = 100
-_MOST_PAGES = 100
-#: A search looks through this many of the soonest jobs.
-_SEARCHED = 50_000
-_MOST_BREAKERS = 200
+_PER_PAGE, _BESIDE = 100, 5
+#: One click on a whole filter takes at most so many jobs, and so many seconds.
+_MOST_AT_ONCE, _LONGEST = 20_000, 20.0
+_MOST_NAMED = 1000
+_VERBS = {"run": "requeue", "cancel": "discard"}
 
 
-def jobs_view(site: AdminSite, request: HttpRequest) -> HttpResponse:
+def list_view(site: AdminSite, request: HttpRequest) -> HttpResponse:
     pages.require(request)
-    if request.method == "POST":
-        _act_on_job(request)
-        return HttpResponseRedirect(request.get_full_path())
-    words, page = request.GET.get("q", "").strip(), request.GET.get("page", "")
-    number = min(max(int(page), 1), _MOST_PAGES) if page.isdecimal() and len(page) < 9 else 1
-    troubles: list[str] = []
-    jobs, backlog, unsent = [], None, None
-    with pages.reaching("the waiting jobs", troubles):
-        unsent = measure_unsent(get_runtime())
-        backlog = measure_backlog(get_runtime())
-        soonest = islice(waiting.waiting_jobs(), _SEARCHED)
-        found = (
-            job for job in soonest if words.lower() in f"{job.task_name} {job.task_id} {job.why}".lower()
+    if request.method == "POST" or request.GET.get("confirm") in _VERBS:
+        return _act(site, request)
+    runtime, number, troubles = get_runtime(), pages.number(request, "page"), pages.obstacles()
+    where, found = _find(
+        request.GET, min(max(parked_search.MOST_CHECKED, (number + 1) * _PER_PAGE), _MOST_AT_ONCE)
+    )
+    context: dict[str, Any] = {}
+    with pages.reaching("the counts of waiting jobs", [] if found.troubles else troubles):
+        context["unsent"] = measure_unsent(runtime)
+        context["backlog"] = measure_backlog(runtime)
+    if where and where.words:
+        context["failed_too"] = (
+            Search(list(where.words)).narrow(FailedJob.objects.order_by())[:_PER_PAGE].count()
         )
-        jobs = list(islice(found, (number - 1) * _PER_PAGE, number * _PER_PAGE + 1))
+    labels = {
+        "task": {job.task_name for job in found.jobs},
+        "part": {j.about.part for j in found.jobs if j.about},
+    }
     return pages.page(
         site,
         request,
         "waiting",
         "Waiting",
-        troubles=troubles,
-        backlog=backlog,
-        unsent=unsent,
-        jobs=jobs[:_PER_PAGE],
-        words=words,
-        searched=_SEARCHED if words and backlog and backlog.waiting + backlog.held > _SEARCHED else None,
-        previous=number - 1,
-        following=number + 1 if len(jobs) > _PER_PAGE and number < _MOST_PAGES else None,
+        troubles=troubles + found.troubles,
+        found=found,
+        page=Paginator(found.jobs, _PER_PAGE).get_page(number),
+        is_filtered=where != ParkedFilter(),
+        states=STATES,
+        choices={name: sorted(filter(None, known))[:100] for name, known in labels.items()},
+        **context,
     )
 
 
-def _act_on_job(request: HttpRequest) -> None:
-    cancelling = request.POST.get("action") == "cancel"
-    pages.require(request, "discard" if cancelling else "requeue")
-    runtime, key = get_runtime(), one_line(request.POST.get("key", ""), 100)
-    try:
-        changed = (
-            waiting.cancel(runtime, key, pages.person(request))
-            if cancelling
-            else waiting.run_now(runtime, key)
+def beside_a_search(query: str) -> dict[str, Any]:
+    """For the list of failed jobs: the waiting ones that its search finds too."""
+    if not query.strip():
+        return {}
+    _, found = _find({"q": query}, _PER_PAGE)
+    if FailedJob.objects.filter(part=None).exists():
+        found.troubles.append(
+            "Some rows are not indexed yet, so no argument finds them. Workers see to that."
         )
-    except Exception as error:
-        messages.error(request, f"Cannot reach the waiting jobs: {error_line(error)}")
-        return
-    if changed:
-        done = "Cancelled." if cancelling else "Due now. If a guard still refuses it, it is held again."
-        pages.log_other(request, f"{changed.task_name}[{changed.task_id}]", done)
-        messages.success(request, done)
-    else:
-        messages.warning(request, "That job is no longer waiting.")
+    return {"waiting": found, "waiting_shown": found.jobs[:_BESIDE], "troubles": found.troubles}
 
 
-def breakers_view(site: AdminSite, request: HttpRequest) -> HttpResponse:
-    pages.require(request)
-    if request.method == "POST":
-        _force(request)
-        return HttpResponseRedirect(request.path)
-    troubles: list[str] = []
-    found, names, total = [], [], 0
-    with pages.reaching("the breakers", troubles):
-        names = sorted(breakers.policies_by_breaker(pages.runtime_with_tasks()))
-        found = breakers.most_urgent(get_runtime(), _MOST_BREAKERS)
-        total = breakers.counts(get_runtime()).total()
-    shown = [(status, round(100 * status.failure_rate)) for status in found]
-    more = max(total - len(shown), 0)
-    return pages.page(
-        site, request, "breakers", "Breakers", troubles=troubles, breakers=shown, more=more, names=names
-    )
-
-
-def _force(request: HttpRequest) -> None:
-    pages.require(request, "force")
-    runtime, by, form = pages.runtime_with_tasks(), pages.person(request), request.POST
-    state = "open" if form.get("state") == "open" else "closed"
+def _find(given: Any, most: int) -> tuple[ParkedFilter | None, Found]:
+    runtime = get_runtime()
     try:
-        if listed := breakers.with_id(runtime, form.get("id", "")):
-            name, key = listed.name, listed.key
-            breakers.force(runtime, listed.id, name, key, state, by)
-        else:
-            name, key = form.get("name", ""), form.get("key", "").strip() or None
-            breakers.check_breaker_name(runtime, name)
-            breakers.force_breaker(name, state, key, by=by)
-    except Exception as error:
-        messages.error(request, str(error) if isinstance(error, PolicyError) else error_line(error))
-        return
-    which = one_line(name + (f"[{key}]" if key else ""), 200)
-    pages.log_other(request, f"Breaker {which}", f"Forced {state}.")
-    messages.success(request, f"The breaker {which} is {state}.")
+        words = tuple(search.parse(runtime, given.get("q", "")))
+    except RequeueError as error:
+        return None, Found(troubles=[str(error)])
+    filters: dict[str, Any] = {
+        name: one_line(given.get(name, "").strip(), 255) or None for name in ("task", "state", "part")
+    }
+    where = ParkedFilter(words=words, **filters)
+    return where, parked_search.find(runtime, where, most)
+
+
+def _act(site: AdminSite, request: HttpRequest) -> HttpResponse:
+    filters, form = request.GET.copy(), request.POST
+    asked = filters.pop("confirm", [""])[0]
+    # The button of a row names its job, and each other button only its action.
+    action, _, one = form.get("action", asked).partition(" ")
+    action = action if action in _VERBS else "run"
+    pages.require(request, _VERBS[action])
+    back = pages.way_back(request, f"{request.path}?{filters.urlencode()}".rstrip("?"))
+    if request.method != "POST":
+        return _confirm(site, request, action, filters, back)
+    chosen = [one] if one else form.get("seen", "").split() or form.getlist("key")
+    handler = Handler(get_runtime(), pages.person(request), pages.as_of(request))
+    if not chosen and form.get("everything"):
+        _, found = _find(filters, _MOST_AT_ONCE)
+        chosen = [job.key for job in found.jobs if (job.since or 0) <= (handler.as_of or time.time())]
+        handler.skipped += Counter({"parked after you looked": len(found.jobs) - len(chosen)})
+        for trouble in found.troubles + ["More jobs may match. Do it again to reach them."] * found.is_cut:
+            messages.warning(request, trouble)
+    elif not chosen:
+        messages.warning(request, "No job is selected.")
+    _carry_out(request, handler, action, chosen)
+    return HttpResponseRedirect(back)
+
+
+def _carry_out(request: HttpRequest, handler: Handler, action: str, chosen: list[str]) -> None:
+    deadline = time.monotonic() + _LONGEST
+    for index, each in enumerate(chosen):
+        key, _, token = one_line(each, 200).partition(":")
+        try:
+            if time.monotonic() > deadline:
+                raise TimeoutError("One click does no more than this. Do it again for the rest")
+            handler.run_now(key, token) if action == "run" else handler.cancel(key)
+        except Exception as error:
+            why = str(error) if isinstance(error, TimeoutError) else error_line(error)
+            messages.error(request, f"{count_of(len(chosen) - index)} not changed. {why}.")
+            break
+    if count := len(handler.done) + handler.repeats:
+        done = "due now. A guard that still refuses one holds it again."
+        done = (
+            done if action == "run" else "cancelled. Each has a discarded row, from which it can be requeued."
+        )
+        messages.success(request, f"{count_of(count)} {done}")
+    for job in handler.done[:1]:
+        subject = f"{job.task_name}[{job.task_id}]" if count == 1 else count_of(count)
+        pages.log_other(request, subject, "Due now." if action == "run" else "Cancelled.")
+    pages.say_skipped(request, handler.skipped)
+
+
+def _confirm(
+    site: AdminSite, request: HttpRequest, action: str, filters: QueryDict, back: str
+) -> HttpResponse:
+    _, found = _find(filters, _MOST_AT_ONCE)
+    groups = Counter((job.task_name, job.about.part if job.about else "") for job in found.jobs)
+    is_named = len(found.jobs) <= _MOST_NAMED and not found.is_cut
+    count = count_of(len(found.jobs))
+    return pages.page(
+        site,
+        request,
+        "confirm_waiting",
+        f"Run {count} now?" if action == "run" else f"Cancel {count}?",
+        "waiting",
+        troubles=pages.obstacles() + found.troubles,
+        action=action,
+        found=found,
+        groups=groups.most_common(50),
+        seen=" ".join(f"{job.key}:{job.token}" for job in found.jobs) if is_named else "",
+        back=back,
+    )

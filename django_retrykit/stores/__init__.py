@@ -14,6 +14,7 @@ from celery_retrykit.settings import Settings
 from celery_retrykit.threads import Threads
 from django_retrykit import alerts
 from django_retrykit.models import FailedJob
+from django_retrykit.stores.activity import DatabaseActivity
 from django_retrykit.stores.batches import DatabaseBatches
 from django_retrykit.stores.counters import DatabaseCounters
 from django_retrykit.stores.detached import Detached
@@ -21,6 +22,7 @@ from django_retrykit.stores.failures import DatabaseFailures
 from django_retrykit.stores.parking import DatabaseParking
 from django_retrykit.stores.records import DatabaseRecords
 from django_retrykit.stores.statistics import Statistics
+from django_retrykit.stores.trends import DatabaseTrends
 from django_retrykit.stores.unique import DatabaseUniqueKeys
 
 
@@ -45,6 +47,8 @@ class DjangoDatabase:
         self.unique_keys = self._own_keys = DatabaseUniqueKeys(self.parking)
         self.records = self._own_records = DatabaseRecords(alias, settings.RETENTION.resolved)
         self.counters = DatabaseCounters(alias)
+        self.activity = self._own_activity = DatabaseActivity(alias)
+        self.trends = self._own_trends = DatabaseTrends(alias)
         self._threads = Threads("database", self.closer)
 
     def duties(self) -> dict[str, Callable[[], float]]:
@@ -52,6 +56,8 @@ class DjangoDatabase:
             "statistics": self.statistics.flush,
             "unique keys": self._own_keys.prune,
             "task results": self._own_records.prune,
+            "old actions": self._own_activity.prune,
+            "old trends": self._own_trends.prune,
             "alerts": partial(alerts.announce, self.alias, self.by_mail),
         }
 
@@ -65,6 +71,8 @@ class DjangoDatabase:
             "records": "task results",
             "counters": "counters",
             "batches": "batches",
+            "activity": "actions",
+            "trends": "trends",
         }
         for store, name in names.items():
             setattr(twin, store, Detached(getattr(self, store), name, self._threads))

@@ -1,22 +1,33 @@
 """The batch store as tables."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
 from django.core.exceptions import EmptyResultSet
 from django.db import connections, transaction
-from django.db.models import Case, Count, F, QuerySet, When
+from django.db.models import Case, Count, Exists, F, OuterRef, Q, QuerySet, When
 from pydantic import TypeAdapter
 
-from celery_retrykit.stores.batches import MOVING, Batch, BatchStatus, FirstAttempts, Member, Share
-from celery_retrykit.stores.failures import Status
-from django_retrykit.models import BatchMember, FailedJob, FailedJobQuerySet, Selection, StoredBatch
+from celery_retrykit.stores.batches import (
+    MOVING,
+    UNFINISHED,
+    Batch,
+    BatchStatus,
+    Fate,
+    FirstAttempts,
+    Member,
+    Share,
+)
+from celery_retrykit.stores.failures import Row, Status
+from django_retrykit.models import BatchMember, FailedJob, FailedJobQuerySet, Mark, Selection, StoredBatch
+from django_retrykit.stores.failures import row_of
 
 _BATCH = TypeAdapter(Batch)
 _OVER = (BatchStatus.DONE, BatchStatus.CANCELLED)
 _PAGE = 500
+_SETTLED_AT_ONCE = 5000
 
 
 class DatabaseBatches:
@@ -35,15 +46,58 @@ class DatabaseBatches:
 
     def create(self, batch: Batch, members: Iterable[tuple[str, int]]) -> int:
         with transaction.atomic(self.alias):
+            self._take_turn()
+            if self._batches.filter(pk=batch.id).exists():
+                return 0
             if isinstance(members, Selection):
-                total = self._copy(batch.id, members.jobs.unsliced().filter(status=Status.FAILED))
+                total = self._copy(
+                    batch.id, self.unowned(members.jobs.unsliced().filter(status=Status.FAILED))
+                )
             else:
                 total, rest = 0, iter(members)
-                while page := dict(islice(rest, _PAGE)):
-                    total += self._add(batch.id, page)
+                while page := list(islice(rest, _PAGE)):
+                    owners = self.owners(page)
+                    total += self._add(batch.id, dict(each for each in page if each[0] not in owners))
             if total:
                 self._batches.create(id=batch.id, **_columns(dataclasses.replace(batch, total=total)))
         return total
+
+    def _take_turn(self) -> None:
+        """Wait for any other transaction that is creating a batch."""
+        marks = Mark.objects.using(self.alias)
+        names_its_key = connections[self.alias].features.supports_update_conflicts_with_target
+        marks.bulk_create(
+            [Mark(key="creating a batch", count=0, expires=1e18)],
+            update_conflicts=True,
+            update_fields=["count"],
+            unique_fields=["key"] if names_its_key else None,
+        )
+
+    def _owning(self) -> QuerySet[BatchMember]:
+        unfinished = list(self._batches.filter(status__in=UNFINISHED).values_list("pk", flat=True))
+        return BatchMember.objects.using(self.alias).filter(batch_id__in=unfinished)
+
+    def unowned(self, jobs: FailedJobQuerySet) -> FailedJobQuerySet:
+        return jobs.exclude(
+            Exists(self._owning().filter(job=OuterRef("pk"), generation=OuterRef("generation")))
+        )
+
+    def owned_among(self, jobs: FailedJobQuerySet) -> dict[str, int]:
+        """How many of these rows each unfinished batch is to send."""
+        failed = jobs.filter(status=Status.FAILED).order_by().values("pk")
+        members = self._owning().filter(job__in=failed, generation=F("job__generation"))
+        return dict(members.values_list("batch_id").annotate(Count("pk")))
+
+    def owners(self, members: Sequence[tuple[str, int]]) -> dict[str, str]:
+        generations = dict(members)
+        found = (
+            self._owning()
+            .filter(job__job_id__in=generations)
+            .values_list("job__job_id", "generation", "batch_id")
+        )
+        return {
+            job_id: batch_id for job_id, generation, batch_id in found if generations[job_id] == generation
+        }
 
     def _copy(self, batch_id: str, jobs: FailedJobQuerySet) -> int:
         connection = connections[self.alias]
@@ -94,10 +148,38 @@ class DatabaseBatches:
         )
         return [Member(pk, job_ids.get(pk, ""), generation) for pk, generation in generations.items()]
 
+    def unsettled(self, batch_id: str, after: int) -> tuple[list[tuple[Member, Row | None]], int | None]:
+        jobs = FailedJob.objects.using(self.alias)
+        members = (
+            self._members(batch_id)
+            .filter(Q(fate=None) | Q(fate=Fate.OUT), job_id__gt=after)
+            .order_by("job_id")
+        )
+        if not (page := list(members.values_list("job_id", "generation", "fate")[:_SETTLED_AT_ONCE])):
+            return [], None
+        found = (
+            jobs.filter(pk__in=[pk for pk, *_ in page]).order_by().values_list("pk", "generation", "status")
+        )
+        now = {pk: (generation, status) for pk, generation, status in found}
+        moved = {
+            pk: generation
+            for pk, generation, fate in page
+            if now.get(pk) != ((generation + 1, Status.REQUEUED) if fate else (generation, Status.FAILED))
+        }
+        last = list(moved)[_PAGE - 1] if len(moved) > _PAGE else page[-1][0]
+        moved = dict(islice(moved.items(), _PAGE))
+        rows = {job.pk: row_of(job) for job in jobs.filter(pk__in=moved).defer("message").order_by()}
+        return [(Member(pk, "", generation), rows.get(pk)) for pk, generation in moved.items()], last
+
+    def settle(self, batch_id: str, fates: Mapping[int, tuple[str, str]]) -> None:
+        for fate, error in set(fates.values()):
+            alike = [pk for pk, each in fates.items() if each == (fate, error)]
+            members = self._members(batch_id).filter(Q(fate=None) | Q(fate=Fate.OUT), job_id__in=alike)
+            members.update(fate=fate, exception_type=error)
+
     def shares(self, batch_id: str) -> list[Share]:
-        was_sent = Case(When(job__generation__gt=F("generation"), then=True), default=False)
-        alike = self._members(batch_id).values_list(was_sent, "job__status", "job__exception_type")
-        return [Share(*share) for share in alike.annotate(Count("job_id"))]
+        alike = self._members(batch_id).values_list("fate", "exception_type").annotate(Count("job_id"))
+        return [Share(fate or "", error or "", jobs) for fate, error, jobs in alike]
 
     def prune(self, before: float) -> None:
         for batch_id in self._batches.filter(status__in=_OVER, created__lt=before).values_list(

@@ -12,7 +12,14 @@ from celery_retrykit.health import DEADLINE, Health
 from celery_retrykit.threads import Threads
 
 #: Only a dispatcher calls these, where a wait holds up no job. They can move a lot of data.
-_LONGER_DEADLINES = {"lease": 10.0, "message": 30.0, "prune": 30.0}
+_LONGER_DEADLINES = {
+    "lease": 10.0,
+    "message": 30.0,
+    "prune": 30.0,
+    "shares": 30.0,
+    "unsettled": 30.0,
+    "create": 60.0,
+}
 
 
 class Detached:

@@ -7,17 +7,20 @@ from datetime import UTC, datetime
 from typing import Any
 
 from django.conf import settings
-from django.db import DatabaseError, IntegrityError, transaction
-from django.db.models import Q
+from django.db import DatabaseError, IntegrityError, connections, transaction
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from celery_retrykit.log import warn_rarely
 from celery_retrykit.stores.failures import Row, RowFilter, Status
-from django_retrykit.models import FailedJob, FailedJobQuerySet, MessagePart
+from celery_retrykit.stores.index import DIGITS, PART_LIMIT
+from django_retrykit.models import FailedJob, FailedJobQuerySet, MessagePart, RowTerm
 from django_retrykit.stores.statistics import Statistics
+from django_retrykit.stores.terms import sweep
 
-_FIELDS = [field.name for field in dataclasses.fields(Row)]
+_FIELDS = [field.name for field in dataclasses.fields(Row) if field.name != "terms"]
 _TIMES = ("failed_at", "changed_at")
+_TEXTS = ("exception_message", "traceback", "preview", "subject", "detail")
 PART = 256 * 1024
 _PAGE = 500
 
@@ -38,10 +41,26 @@ def row_of(job: FailedJob) -> Row:
     return Row(**values)
 
 
+def starts_with(alias: str, name: str, prefix: str) -> Q:
+    """In the form for which the database has an index. On MySQL that ignores the letter case."""
+    return Q(**{f"{name}__{'i' * (connections[alias].vendor == 'mysql')}startswith": prefix})
+
+
+def indexes_words(alias: str) -> bool:
+    """PostgreSQL finds any part of an error by its trigram index, so its rows need no terms for words."""
+    return connections[alias].vendor != "postgresql"
+
+
 def matching(jobs: FailedJobQuerySet, where: RowFilter) -> FailedJobQuerySet:
     """A superset of the rows that `where` admits: all that the database can narrow down."""
-    if where.ids:
-        jobs = jobs.filter(Q(task_id__in=where.ids) | Q(job_id__in=where.ids))
+    if where.ids or where.prefixes:
+        starts = (
+            starts_with(jobs.db, name, prefix) for prefix in where.prefixes for name in ("task_id", "job_id")
+        )
+        jobs = jobs.filter(Q(Q(task_id__in=where.ids), Q(job_id__in=where.ids), *starts, _connector=Q.OR))
+    if where.part is not None:
+        jobs = jobs.filter(part=where.part)
+    jobs = jobs.having(*where.arguments)
     if where.task:
         jobs = jobs.filter(task_name__startswith=re.split(r"[*?\[]", where.task)[0])
     if where.error and where.error.isascii():  # SQLite folds the case of no other letters
@@ -67,6 +86,10 @@ class DatabaseFailures:
     def _jobs(self) -> FailedJobQuerySet:
         return FailedJobQuerySet(FailedJob, using=self.alias)
 
+    @property
+    def _terms(self) -> QuerySet[RowTerm]:
+        return RowTerm.objects.using(self.alias)
+
     def ping(self) -> None:
         """A write that changes nothing, and waits for any lock that a real one would."""
         self._jobs.filter(job_id="").update(revision=1)
@@ -84,13 +107,13 @@ class DatabaseFailures:
         values = {name: getattr(row, name) for name in _FIELDS}
         values |= {name: to_database(values[name]) for name in _TIMES} | {"revision": row.revision + 1}
         try:
-            return self._save(values, message)
+            return self._save(values, message, row.terms)
         except (DatabaseError, UnicodeError):
             if (plain := ascii_only(values)) == values:
                 raise
-            return self._save(plain, message)  # the table's character set may lack some letter
+            return self._save(plain, message, row.terms)  # the table's character set may lack some letter
 
-    def _save(self, values: dict[str, Any], message: bytes | None) -> bool:
+    def _save(self, values: dict[str, Any], message: bytes | None, terms: tuple[str, ...] | None) -> bool:
         if message is not None:
             values = {**values, "message": message[:PART]}
         job = self._jobs.filter(job_id=values["job_id"])
@@ -100,16 +123,27 @@ class DatabaseFailures:
                     pk = self._jobs.create(**values).pk
                 elif not job.filter(revision=values["revision"] - 1).update(**values):
                     return False
-                elif message is not None:
+                elif message is not None or terms is not None:
                     pk = job.values_list("pk", flat=True).get()
-                    MessagePart.objects.using(self.alias).filter(job_id=pk).delete()
+                    if message is not None:
+                        MessagePart.objects.using(self.alias).filter(job_id=pk).delete()
+                    if terms is not None:
+                        self._terms.filter(job_id=pk).delete()
+                self._terms.bulk_create(
+                    RowTerm(job_id=pk, digits=int(term[:DIGITS], 16), path=term[DIGITS:])
+                    for term in terms or ()
+                    if term[DIGITS:] or indexes_words(self.alias)
+                )
                 for start in range(PART, len(message or b""), PART):
                     MessagePart.objects.using(self.alias).create(
                         job_id=pk, data=(message or b"")[start : start + PART]
                     )
         except IntegrityError:
             return False
-        if message is not None and values["status"] != Status.REQUEUED:  # a failure, and not an edit
+        if message is not None and values["status"] in (
+            Status.FAILED,
+            Status.RECOVERED,
+        ):  # and no edit or cancel
             try:
                 self.statistics.count_failure(values)
             except DatabaseError as error:
@@ -118,8 +152,9 @@ class DatabaseFailures:
 
     def find(self, where: RowFilter) -> Iterator[Row]:
         jobs = rest = matching(self._jobs, where).defer("message").order_by("-failed_at", "-pk")
+        admits = dataclasses.replace(where, arguments=()).admits  # a row does not come with its terms
         while page := list(rest[:_PAGE]):
-            yield from filter(where.admits, map(row_of, page))
+            yield from filter(admits, map(row_of, page))
             last = page[-1]
             rest = jobs.filter(failed_at__lte=last.failed_at).exclude(
                 failed_at=last.failed_at, pk__gte=last.pk
@@ -137,8 +172,19 @@ class DatabaseFailures:
         with transaction.atomic(self.alias):
             # Marking them locks them, and leaves out any that was requeued since it was chosen.
             old.filter(pk__in=keys).update(revision=0)
-            self._jobs.filter(pk__in=keys, revision=0).only("pk").delete()
+            marked = self._jobs.filter(pk__in=keys, revision=0)
+            self._terms.filter(job__in=list(marked.values_list("pk", flat=True))).delete()
+            marked.only("pk").delete()
         return len(keys)
+
+    def unindexed(self) -> Iterator[list[str]]:
+        jobs = rest = self._jobs.filter(part=None).order_by("-failed_at").values_list("job_id", "failed_at")
+        while page := list(rest[:_PAGE]):
+            yield [job_id for job_id, _ in page]
+            rest = jobs.filter(failed_at__lt=page[-1][1])  # others of that moment are left to the next pass
+
+    def sweep_index(self) -> Iterator[int]:
+        yield from sweep(self._terms, self._jobs, "pk")
 
     def after_commit(self, action: Callable[[], object]) -> None:
         transaction.on_commit(action, self.alias)
@@ -149,6 +195,6 @@ def ascii_only(values: dict[str, Any]) -> dict[str, Any]:
     plain = dict(values)
     for name, value in values.items():
         if isinstance(value, str):
-            limit = None if name in ("exception_message", "traceback") else 255
+            limit = None if name in _TEXTS else PART_LIMIT if name == "part" else 255
             plain[name] = value.encode("ascii", "backslashreplace").decode()[:limit]
     return plain

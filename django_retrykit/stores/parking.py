@@ -12,11 +12,28 @@ from django.db import connections, transaction
 from django.db.models import Count, Min, Q, QuerySet
 from django.db.models.functions import Length
 
+from celery_retrykit.capture import digest
+from celery_retrykit.stores.index import DIGITS, About
 from celery_retrykit.stores.parking import LEASE_BYTES, Parked
-from django_retrykit.models import ParkedJob
+from django_retrykit.models import ParkedJob, ParkedTerm
+from django_retrykit.models.jobs import starting_with
+from django_retrykit.stores.failures import starts_with
+from django_retrykit.stores.terms import sweep
 
-_LABELS = ("key", "token", "task_id", "task_name", "why", "due", "unsent_since")
+_LABELS = ("key", "token", "task_id", "task_name", "why", "due", "unsent_since", "since")
 _PAGE = 500
+
+
+_SETTLED_AFTER = 3.0
+
+
+def _number(job: Parked) -> int:
+    """Differs each time that a key is parked, so the terms of one wait are never taken for those of the next."""
+    return int(digest(job.key, job.token)[:DIGITS], 16)
+
+
+def _job(labels: Any) -> Parked:
+    return Parked(**labels | {"about": About.load(labels["about"])})
 
 
 class DatabaseParking:
@@ -27,12 +44,29 @@ class DatabaseParking:
     def _jobs(self) -> QuerySet[ParkedJob]:
         return ParkedJob.objects.using(self.alias)
 
+    @property
+    def _terms(self) -> QuerySet[ParkedTerm]:
+        return ParkedTerm.objects.using(self.alias)
+
     def ping(self) -> None:
         self._jobs.filter(key="").update(lease="")
 
     def park(self, job: Parked, wait: float) -> None:
+        if job.about is None:
+            return self._put(job, wait)
+        with transaction.atomic(self.alias):
+            self._put(job, wait)
+            self._add_terms(job)
+        return None
+
+    def _put(self, job: Parked, wait: float) -> None:
         values: dict[str, Any] = {name: getattr(job, name) for name in (*_LABELS[1:], "lane", "message")}
-        values |= {"due": time.time() + wait, "lease": ""}
+        values |= {
+            "due": time.time() + wait,
+            "lease": "",
+            "about": job.about and job.about.dump(),
+            "number": job.about and _number(job),
+        }
         names_its_key = connections[self.alias].features.supports_update_conflicts_with_target
         self._jobs.bulk_create(
             [ParkedJob(key=job.key, **values)],
@@ -40,6 +74,10 @@ class DatabaseParking:
             update_fields=list(values),
             unique_fields=["key"] if names_its_key else None,
         )
+
+    def _add_terms(self, job: Parked) -> None:
+        number, digits = _number(job), {term[:DIGITS] for term in job.about.terms} if job.about else set()
+        self._terms.bulk_create(ParkedTerm(job=number, digits=int(each, 16)) for each in digits)
 
     def lease(self, limit: int, seconds: float, most_bytes: int = LEASE_BYTES) -> list[Parked]:
         due = self._jobs.filter(due__lte=time.time())
@@ -72,19 +110,59 @@ class DatabaseParking:
 
     def remove(self, jobs: Sequence[Parked]) -> None:
         self._current(jobs).delete()
+        self._terms.filter(job__in=[_number(job) for job in jobs]).delete()
 
     def keys(self, prefix: str) -> list[str]:
-        return list(self._jobs.filter(key__startswith=prefix).values_list("key", flat=True))
+        return list(self._jobs.filter(starts_with(self.alias, "key", prefix)).values_list("key", flat=True))
 
     def waiting(self) -> Iterator[Parked]:
-        jobs = rest = self._unleased().order_by("due", "key").values(*_LABELS)
+        jobs = rest = self._unleased().order_by("due", "key").values(*_LABELS, "about")
         while page := list(rest[:_PAGE]):
-            yield from (Parked(**labels) for labels in page)
+            yield from map(_job, page)
             last = page[-1]
             rest = jobs.filter(due__gte=last["due"]).exclude(due=last["due"], key__lte=last["key"])
 
     def count(self) -> int:
         return self._jobs.count()
+
+    def peek(self, key: str) -> Parked | None:
+        found = self._unleased().filter(key=key).values(*_LABELS, "about", "message").first()
+        return _job({**found, "message": bytes(found["message"])}) if found else None
+
+    def look_up(self, keys: Sequence[str]) -> list[Parked]:
+        return list(map(_job, self._unleased().filter(key__in=keys).values(*_LABELS, "about")))
+
+    def with_term(self, digits: str) -> Iterator[list[Parked]]:
+        terms = (
+            self._terms.filter(starting_with(digits)).order_by("digits", "job").values_list("digits", "job")
+        )
+        spellings = terms
+        while first := spellings.first():
+            alike, last = terms.filter(digits=first[0]), -1
+            while numbers := [number for _, number in alike.filter(job__gt=last)[:_PAGE]]:
+                yield list(map(_job, self._unleased().filter(number__in=numbers).values(*_LABELS, "about")))
+                last = numbers[-1]
+            spellings = terms.filter(digits__gt=first[0])
+
+    def count_with_term(self, digits: str, most: int) -> int:
+        return self._terms.filter(starting_with(digits)).values("job")[:most].count()
+
+    def index(self, job: Parked) -> None:
+        with transaction.atomic(self.alias):
+            about = job.about and job.about.dump()
+            if self._current([job]).filter(number=None).update(about=about, number=_number(job)):
+                self._add_terms(job)
+
+    def unindexed(self) -> Iterator[list[str]]:
+        # Not those that pass through the outbox, whose senders may have them locked.
+        settled = Q(since=None) | Q(since__lt=time.time() - _SETTLED_AFTER)
+        keys, last = self._jobs.filter(settled, number=None).order_by("key").values_list("key", flat=True), ""
+        while page := list(keys.filter(key__gt=last)[:_PAGE]):
+            yield page
+            last = page[-1]
+
+    def sweep_index(self) -> Iterator[int]:
+        yield from sweep(self._terms, self._jobs, "number")
 
     def hand_over(self, jobs: Sequence[Parked], publish: Callable[[], int]) -> None:
         # The removal comes first, and its locks keep dispatchers away. It is committed once the broker has the jobs.

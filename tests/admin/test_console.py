@@ -15,8 +15,9 @@ from django.db import connection
 from django.test import override_settings
 from django.test.utils import CaptureQueriesContext
 
-from celery_retrykit import background, breakers, force_breaker, waiting_jobs
+from celery_retrykit import breakers, force_breaker, waiting_jobs
 from celery_retrykit.jobs import retention
+from celery_retrykit.jobs.presence import Presence
 from celery_retrykit.operations import batches
 from celery_retrykit.redaction import MASK
 from celery_retrykit.runtime import get_runtime
@@ -37,6 +38,9 @@ PAGES = [
     "waiting/",
     "breakers/",
     "policies/",
+    "trends/",
+    "trends/?span=month&task=play",
+    "activity/",
 ]
 
 
@@ -74,7 +78,7 @@ def test_secrets(make_site, staff, database, caplog, monkeypatch):
 
         assert client.post(f"{JOBS}{job.pk}/reveal/").status_code == 403
         trusted = staff("view", "reveal")
-        assert trusted.get(f"{JOBS}{job.pk}/reveal/").status_code == 405
+        assert trusted.get(f"{JOBS}{job.pk}/reveal/").status_code == 302
         revealed = trusted.post(f"{JOBS}{job.pk}/reveal/").text
         assert all(secret in revealed for secret in secrets[:4])
         assert "Secrets revealed by staff-view-reveal" in revealed
@@ -149,13 +153,17 @@ def test_the_overview_counts_warns_and_outlives_redis(make_site, staff, key):
             1,
             [3, 1],
         )
-        assert [(name, total) for name, total, _ in context["chart"]["series"]] == [
+        assert [(name, total) for name, total, *_ in context["chart"]["series"]] == [
             ("retries", 1),
             ("failures", 4),
         ]
         assert sum(bar.value for bar in context["causes"][0].trend) == 3
-        assert "No dispatcher is alive" in context["troubles"][0]
-        background.duties(site.runtime)[1]["requeues"]()
+        assert "No worker or dispatcher is alive" in context["troubles"][0]
+        Presence(site.runtime)()
+        assert "No worker is alive" in client.get(f"{JOBS}overview/").text
+        Presence(site.runtime, lambda: ["other"])()
+        assert "No worker reads the queue" in client.get(f"{JOBS}overview/").text
+        site.runtime.counters.bump("dispatcher", 20)  # as a worker of an earlier release does
         assert client.get(f"{JOBS}overview/").context["troubles"] == []
     with make_site(f"redis://127.0.0.1:{free_port()}"):
         client = staff("view")
@@ -190,17 +198,19 @@ def test_the_dry_run(local, staff, key):
 
 def test_large_selections_are_paced_unless_the_rate_is_cleared(local, staff, key, monkeypatch):
     monkeypatch.setattr("django_retrykit.admin.actions.LARGE", 1)
+    monkeypatch.setattr("celery_retrykit.operations.pacing.TRIAL", 1)
     jobs, client = [fail(key), fail(key)], staff("view", "requeue")
     assert 'name="rate" value="10"' in act(client, "requeue", jobs)
     assert "is not a rate" in act(client, "requeue", jobs, post="yes", rate="1,5")
     assert "Requeue of 2 jobs" in act(client, "requeue", jobs, post="yes")
-    assert "2 jobs requeued" in act(client, "requeue", jobs, post="yes", rate=" ")
+    assert "is to send them" in act(client, "requeue", jobs, post="yes", rate=" ")
+    assert all(job.requeue() for job in jobs)
     batches.run_batches(local.runtime)  # finds its rows taken
     assert list(FailedJob.objects.values_list("generation", flat=True)) == [1, 1]
 
 
 def test_a_very_large_requeue_is_a_batch_even_with_no_rate(local, key, monkeypatch):
-    monkeypatch.setattr("django_retrykit.models.AT_ONCE", 2)
+    monkeypatch.setattr("django_retrykit.models.jobs.AT_ONCE", 2)
     for _ in range(3):
         fail(key)
     requeued = FailedJob.objects.all().requeue()
@@ -263,6 +273,8 @@ def test_an_edit_keeps_types_and_untouched_secrets(local, staff, key, change, ex
         ({"at": "2031-01-01"}, "needs its offset"),
         ({"url": f"https://{MASK}@elsewhere.test/"}, "still has a mask"),
         ({"copy": MASK}, "still has a mask"),
+        (lambda text: text.replace(MASK, MASK[1:], 1), "still has a mask"),
+        ({"amount": None}, "would be null"),
         ({"accounts": [{"name": "c", "password": MASK}]}, "unclear whose secret"),
         (lambda text: text.replace('"amount"', "\u201camount\u201d"), "Not JSON at line 6"),
         (lambda text: text.replace('"amount"', '"url"'), "'url' is given twice"),

@@ -71,7 +71,7 @@ def test_an_action_asks_first_then_acts_once_and_is_logged(local, staff, key, ac
     assert f"{action.capitalize()} 2 jobs?" in act(client, action, jobs[:2])
     assert statuses() == ["failed"] * 3
     assert f"2 jobs {status}." in act(client, action, jobs[:2], post="yes")
-    assert "2 jobs skipped" in act(client, action, jobs[:2], post="yes")
+    assert f"2 jobs skipped: {status} by staff-view-{action}." in act(client, action, jobs[:2], post="yes")
     assert statuses() == [status, status, "failed"]
     assert len(sent(local)) == 2 * (action == "requeue")
     assert sorted(LogEntry.objects.values_list("object_id", flat=True)) == [str(job.pk) for job in jobs[:2]]

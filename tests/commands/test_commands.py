@@ -63,7 +63,8 @@ def test_requeue_and_discard(site):
     assert json.loads(run("requeue", "--task", "play", "--json")[1])["requeued"] == 1
     assert site.runtime.redis.llen(site.queue) == 1
     assert run("requeue", "a")[0] == run("requeue", "nobody")[0] == run("show", "nobody")[0] == 1
-    assert run("requeue", "a", "--force") == (0, "1 job requeued.\n")
+    code, output = run("requeue", "a", "--force")
+    assert (code, output.startswith("1 job requeued.\nNo worker or dispatcher is alive")) == (0, True)
     assert run("discard", "--all") == (0, "1 job discarded.\n")
     assert (ids("--status", "requeued"), ids("--status", "discarded")) == (["a"], ["b"])
 

@@ -33,11 +33,15 @@ def test_a_batch_from_start_to_pruning(stores):
         [],
     )
 
+    assert store.owners([("x", 0), ("y", 1)]) == {"x": "b"}
+    assert store.create(replace(NEW, id="twin"), [("x", 0)]) == store.create(NEW, [("x", 1)]) == 0
     stores.failures.save(replace(stores.failures.get("x"), generation=1, status="resolved"))
-    assert sorted(store.shares("b")) == [
-        Share(False, "failed", "OSError", 2),
-        Share(True, "resolved", "OSError", 1),
-    ]
+    (member, moved), *_ = store.unsettled("b", 0)[0]
+    store.settle("b", {member.position: ("failed", "OSError")})
+    assert (moved.job_id, sorted(store.shares("b"))) == (
+        "x",
+        [Share("", "", 2), Share("failed", "OSError", 1)],
+    )
     store.prune(before=2)
     assert store.latest(5) == [batch]
     store.save(replace(batch, status="done"))

@@ -26,7 +26,7 @@ def commands(site, action):
 
 def test_a_parked_job_that_the_first_release_moves_or_removes(site):
     store, client = site.runtime.redis_parking, site.runtime.redis
-    due, lanes = store.redis_keys[0], store.redis_keys[-1]
+    due, lanes = store.redis_keys[0], store.redis_keys[6]
     for key, wait in (("sooner", 3600), ("later", 0), ("gone", 0)):
         store.park(replace(job(key), lane="a" * 8), wait)
     client.zadd(due, {"sooner": 1, "later": 2**40})

@@ -277,6 +277,10 @@ class PostgreSQL(Server):
 
 
 class MariaDB(Server):
+    def __init__(self, *options):
+        super().__init__()
+        self.options = options
+
     def _options(self):
         root = ["--user=root"] * (os.geteuid() == 0)
         return ["--no-defaults", f"--datadir={self.folder}/data", "--innodb-log-file-size=32M", *root]
@@ -287,7 +291,7 @@ class MariaDB(Server):
 
     def command(self):
         network = ["--bind-address=127.0.0.1", f"--port={self.port}", f"--socket={self.folder}/socket"]
-        limits = ["--max-allowed-packet=2M", "--innodb-flush-log-at-trx-commit=2"]
+        limits = ["--max-allowed-packet=2M", *self.options, "--innodb-flush-log-at-trx-commit=2"]
         return [program("mariadbd"), *self._options(), *network, *limits]
 
     def execute(self, sql):

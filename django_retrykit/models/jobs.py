@@ -1,3 +1,5 @@
+"""The table of failed jobs, which is the one that users query."""
+
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -6,14 +8,13 @@ from uuid import uuid4
 from django.db import models
 from django.utils import timezone
 
-from celery_retrykit.operations import batches
-from celery_retrykit.operations.requeue import ONE_BY_ONE, Requeuer
+from celery_retrykit.operations import batches, search
+from celery_retrykit.operations.requeue import ONE_BY_ONE, REQUEUEABLE, Requeuer
 from celery_retrykit.policy.decision import Reason
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.settings import get_settings
 from celery_retrykit.stores.failures import ROW_FORMAT, Status
-from celery_retrykit.stores.parking import PARKED_FORMAT
-from celery_retrykit.stores.unique import UNIQUE_FORMAT
+from celery_retrykit.stores.index import DIGITS, PART_LIMIT, PATH_LIMIT, Wanted
 
 #: The most rows that are requeued inside the call.
 AT_ONCE = 1000
@@ -42,30 +43,42 @@ class FailedJobQuerySet(models.QuerySet["FailedJob"]):
         """Requeue the failed rows among these, and return how many that is.
 
         With a `rate`, in jobs a second, or with more than 1,000 rows, a dispatcher does it as a batch.
+        Rows that an unfinished batch is to send are left to it.
         """
         runtime, rate = get_runtime(), None if rate is None else batches.check_rate(rate)
         is_large = self.unsliced().filter(status=Status.FAILED).order_by()[AT_ONCE:].exists()
         if (rate or is_large) and not runtime.app.conf.task_always_eager:
-            batch, count = batches.start(runtime, Selection(self), rate, by, title or "From code", queue)
+            batch, count = batches.start(runtime, Selection(self), rate, by, title or self.title(), queue)
         else:
-            requeuer = Requeuer(runtime, by, queue=queue)
-            batch, count = (
-                None,
-                sum(requeuer.requeue(job.job_id, job.generation) for job in self.with_status()),
-            )
+            with Requeuer(runtime, by, queue=queue) as requeuer:
+                batch, count = None, requeuer.requeue_all(Selection(self))
         requeued = Requeued(count)
         requeued.batch = batch
         return requeued
 
     def discard(self, *, by: str = "") -> int:
         """Discard the failed rows among these, and return how many that was."""
-        requeuer = Requeuer(get_runtime(), by)
-        return sum(requeuer.discard(job.job_id, job.generation) for job in self.with_status())
+        with Requeuer(get_runtime(), by) as requeuer:
+            return sum(requeuer.discard(job.job_id, job.generation) for job in self.with_status())
+
+    def with_argument(self, /, **arguments: object) -> "FailedJobQuerySet":
+        """The rows that have all these values under these names, at any depth. A secret is never matched."""
+        return self.having(
+            *(search.argument(get_runtime(), name, value) for name, value in arguments.items())
+        )
+
+    def having(self, *terms: Wanted) -> "FailedJobQuerySet":
+        return self.filter(*(models.Q(pk__in=terms_like(wanted).values("job")) for wanted in terms))
+
+    def title(self) -> str:
+        """For a batch of the failed rows among these."""
+        kinds = self.unsliced().filter(status=Status.FAILED).order_by("-failed_at")
+        return batches.title_for(kinds.values_list("task_name", "exception_type", "part")[:AT_ONCE])
 
     def with_status(self, statuses: Sequence[str] = (Status.FAILED,)) -> Iterator["FailedJob"]:
         """Page by page, and each row once, however soon it fails again."""
         rows = self.unsliced().filter(status__in=statuses).order_by("pk")
-        names = ("pk", "job_id", "generation", "task_name", "task_id")
+        names = ("pk", "job_id", "generation", "status", "task_name", "task_id")
         last = 0
         while page := list(rows.filter(pk__gt=last).values(*names)[:_PAGE]):
             yield from (FailedJob(**values) for values in page)
@@ -124,6 +137,10 @@ class FailedJob(models.Model):
     linked_ids = models.JSONField(default=list)
     parameters = models.JSONField(default=list)
     redact = models.JSONField(default=list)
+    running_since = models.FloatField(null=True, blank=True)
+    preview = models.TextField(null=True, blank=True)
+    #: Null until the row is indexed.
+    part = models.CharField(max_length=PART_LIMIT, null=True, blank=True)
     format_version = models.PositiveSmallIntegerField(default=ROW_FORMAT)
     #: The message, or its start if it goes on in MessageParts.
     message = models.BinaryField(default=b"")
@@ -148,6 +165,10 @@ class FailedJob(models.Model):
             models.Index(fields=("exception_type", "failed_at"), name="retrykit_by_error"),
             models.Index(fields=("queue", "failed_at"), name="retrykit_by_queue"),
             models.Index(fields=("reason", "failed_at"), name="retrykit_by_reason"),
+            models.Index(fields=("part", "failed_at"), name="retrykit_by_part"),
+            models.Index(
+                fields=("status", "fingerprint", "part", "failed_at"), name="retrykit_parts_of_cause"
+            ),
         )
 
     def __str__(self) -> str:
@@ -164,20 +185,18 @@ class FailedJob(models.Model):
     ) -> bool:
         """Send the job again once the current transaction commits, with other arguments if any are given.
 
-        False if the row is not failed or recovered, or was requeued since this object was loaded.
+        False if the row is not failed, recovered or cancelled, or was requeued since this object was loaded.
         `force` also sends a job that is requeued already, for when the broker has lost its message.
         `queue` moves it to another queue.
         """
-        allowed = ONE_BY_ONE if force else (Status.FAILED, Status.RECOVERED)
-        return self._refreshed(
-            Requeuer(get_runtime(), by, queue=queue).requeue(
-                self.job_id, self.generation, args, kwargs, allowed
-            )
-        )
+        allowed = (*REQUEUEABLE, Status.REQUEUED) if force else REQUEUEABLE
+        with Requeuer(get_runtime(), by, queue=queue) as requeuer:
+            return self._refreshed(requeuer.requeue(self.job_id, self.generation, args, kwargs, allowed))
 
     def discard(self, *, by: str = "") -> bool:
         """Give the job up for good. False if the row is closed, or was requeued since it was loaded."""
-        return self._refreshed(Requeuer(get_runtime(), by).discard(self.job_id, self.generation, ONE_BY_ONE))
+        with Requeuer(get_runtime(), by) as requeuer:
+            return self._refreshed(requeuer.discard(self.job_id, self.generation, ONE_BY_ONE))
 
     def _refreshed(self, changed: bool) -> bool:
         if changed:
@@ -197,125 +216,31 @@ class MessagePart(models.Model):
         default_permissions = ()
 
 
-class ParkedJob(models.Model):
-    key = models.CharField(max_length=64, primary_key=True)
-    token = models.CharField(max_length=32)
-    task_id = models.CharField(max_length=255)
-    task_name = models.CharField(max_length=255)
-    why = models.CharField(max_length=255)
-    #: When the job is due or, while it is leased, when its lease ends. In seconds since the epoch.
-    due = models.FloatField(db_index=True)
-    lease = models.CharField(max_length=32, blank=True)
-    format_version = models.PositiveSmallIntegerField(default=PARKED_FORMAT)
-    message = models.BinaryField()
-    #: Stands for the job's queue. The first release parks jobs without one.
-    lane = models.CharField(max_length=8, null=True)
-    #: For a message in the outbox: when the broker should have had it.
-    unsent_since = models.FloatField(null=True)
+class RowTerm(models.Model):
+    """One of the terms by which a row is found (celery_retrykit.stores.index)."""
+
+    # With no constraint, an earlier release can still delete a row.
+    job = models.ForeignKey(FailedJob, models.DO_NOTHING, db_constraint=False, related_name="+")
+    digits = models.BigIntegerField()
+    path = models.CharField(max_length=PATH_LIMIT)
 
     class Meta:
         default_permissions = ()
-        indexes = (
-            models.Index(fields=("lane", "due"), name="retrykit_by_lane"),
-            models.Index(fields=("unsent_since",), name="retrykit_unsent"),
-        )
+        indexes = (models.Index(fields=("digits", "job"), name="retrykit_row_terms"),)
 
 
-class UniqueKey(models.Model):
-    key = models.CharField(max_length=32, primary_key=True)
-    job = models.CharField(max_length=32)
-    task_id = models.TextField()
-    token = models.CharField(max_length=32)
-    expires = models.FloatField(db_index=True)
-    format_version = models.PositiveSmallIntegerField(default=UNIQUE_FORMAT)
-
-    class Meta:
-        default_permissions = ()
+def starting_with(digits: str) -> models.Q:
+    """For a table of terms."""
+    return models.Q(digits__range=[int(digits.ljust(DIGITS, filler), 16) for filler in "0f"])
 
 
-class TaskRecord(models.Model):
-    """What Django's tasks API can be asked about one job."""
-
-    id = models.CharField(max_length=64, primary_key=True)
-    changed = models.FloatField(db_index=True)
-    is_finished = models.BooleanField(default=False)
-    #: JSON with its format version, as text, since PostgreSQL's own type refuses some of it.
-    data = models.TextField()
-
-    class Meta:
-        default_permissions = ()
-
-
-class Mark(models.Model):
-    key = models.CharField(max_length=128, primary_key=True)
-    count = models.PositiveBigIntegerField()
-    expires = models.FloatField(db_index=True)
-
-    class Meta:
-        default_permissions = ()
-
-
-class StoredBatch(models.Model):
-    id = models.CharField(max_length=32, primary_key=True)
-    revision = models.PositiveBigIntegerField()
-    status = models.CharField(max_length=16, db_index=True)
-    created = models.FloatField()
-    #: The rest of a stores.batches.Batch, with its format version.
-    data = models.JSONField()
-    ok = models.PositiveIntegerField(default=0)
-    failed = models.PositiveIntegerField(default=0)
-    throttled = models.PositiveIntegerField(default=0)
-    last_error = models.TextField(blank=True)
-
-    class Meta:
-        default_permissions = ()
-
-
-class BatchMember(models.Model):
-    # With no constraints, a hundred thousand are inserted at once, and a row is pruned without a look here.
-    batch_id = models.CharField(max_length=32)
-    job = models.ForeignKey(
-        FailedJob, models.DO_NOTHING, db_constraint=False, db_index=False, related_name="+"
-    )
-    generation = models.PositiveIntegerField()
-
-    class Meta:
-        default_permissions = ()
-        indexes = (models.Index(fields=("batch_id", "job"), name="retrykit_by_batch"),)
-
-
-class Incident(models.Model):
-    """A cause of failures, described by its first one, and what has been announced of it."""
-
-    fingerprint = models.CharField(max_length=32, primary_key=True)
-    task_name = models.CharField(max_length=255)
-    queue = models.CharField(max_length=255)
-    exception_type = models.CharField(max_length=255)
-    exception_message = models.TextField()
-    is_open = models.BooleanField(default=False)
-    is_mailed = models.BooleanField(default=False)
-    was_cleared = models.BooleanField(default=False)
-
-    class Meta:
-        default_permissions = ()
-
-
-class Tally(models.Model):
-    """How many retries, failures, or failures of one cause there were in one minute since the epoch."""
-
-    key = models.CharField(max_length=32)
-    minute = models.IntegerField(db_index=True)
-    count = models.PositiveBigIntegerField(default=0)
-
-    class Meta:
-        default_permissions = ()
-        constraints = (models.UniqueConstraint(fields=("key", "minute"), name="retrykit_one_tally"),)
-
-
-class Overview(Incident):
-    """Gives the console's first page its place in the admin's menu."""
-
-    class Meta:
-        proxy = True
-        default_permissions = ()
-        verbose_name_plural = "overview"
+def terms_like(*alternatives: Wanted) -> "models.QuerySet[RowTerm]":
+    condition = models.Q()
+    for wanted in alternatives:
+        own = starting_with(wanted.digits)
+        if wanted.name:
+            own &= models.Q(path=wanted.name) | models.Q(path__endswith=f".{wanted.name}")
+        elif wanted.name is not None:
+            own &= ~models.Q(path="")
+        condition |= own & ~models.Q(path__regex=wanted.secret) if wanted.secret else own
+    return RowTerm.objects.filter(condition)

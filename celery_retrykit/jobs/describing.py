@@ -1,0 +1,148 @@
+"""What a job is listed and found by: a preview of its arguments, its part, and its terms. None has a secret."""
+
+import json
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from enum import Enum
+from itertools import islice
+from typing import Any
+
+from kombu.serialization import prepare_accept_content
+
+from celery_retrykit.capture import host_in
+from celery_retrykit.guards.gate import key_text, key_value, shown_key
+from celery_retrykit.jobs.signatures import (
+    ANY_ARGUMENTS,
+    own_secret_names,
+    parameters_of,
+    policy_named,
+    signature_of,
+)
+from celery_retrykit.log import warn_rarely
+from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
+from celery_retrykit.policy.guards import HEADER_LABEL, SHARED_BY_KEY
+from celery_retrykit.redaction import MASK, UNNAMED, Redactor, by_name
+from celery_retrykit.runtime import Runtime
+from celery_retrykit.stores.failures import Row
+from celery_retrykit.stores.index import PART_LIMIT, About, path_of, term_of, text_of, words_in
+from celery_retrykit.text import one_line
+
+#: The values nearest to the top are indexed.
+MOST_VALUES = 300
+_MOST_LOOKED_AT = 3000
+_LONGEST_VALUE = 1000
+_MOST_WORDS = 30
+_PREVIEW_ITEMS, _PREVIEW_TEXT = 6, 60
+
+
+def describe(
+    runtime: Runtime, envelope: Envelope, error: str = "", trusted: bool = False, row: Row | None = None
+) -> About:
+    """Never raises. `trusted` is for a process that has decoded the message; `row` knows its task's parameters."""
+    words = [term_of(word) for word in words_in(f"{envelope.task_name} {error[:2000]}")[:_MOST_WORDS]]
+    host = one_line(envelope.header().host or host_in(error), PART_LIMIT)
+    try:
+        args, kwargs, _ = envelope.payload(trusted or may_open(runtime, envelope))
+        task = runtime.task_named(envelope.task_name)
+        named = by_name((row and row.parameters) or (parameters_of(task) if task else []), args, kwargs)
+        secret = [UNNAMED, *own_secret_names(runtime, envelope.task_name), *(row.redact if row else ())]
+        redactor = runtime.settings.redactor(secret).learn(named)
+        return About(
+            preview=json.dumps(_shortened(named, redactor, 3)),
+            part=_label(runtime, envelope, redactor, args, kwargs) or host,
+            terms=tuple(dict.fromkeys([*islice(_terms(named, redactor), MOST_VALUES), *words])),
+        )
+    except Exception as problem:
+        if not isinstance(problem, UnreadableMessage):
+            warn_rarely("Cannot read a job's arguments, so no search finds it by them", problem)
+        return About(part=host, terms=tuple(words))
+
+
+def may_open(runtime: Runtime, envelope: Envelope) -> bool:
+    """A worker decodes whatever it accepts from the broker."""
+    return runtime.is_worker and envelope.content_type in prepare_accept_content(
+        runtime.app.conf.accept_content
+    )
+
+
+def preview_text(preview: str | None, redactor: Redactor, limit: int = 160) -> str:
+    """Such as `order_id=4711, token='********'`. It is masked again, for names that have become secret since."""
+    named = redactor.value(json.loads(preview or "{}"))
+    text = ", ".join(f"{name}={value!r}" for name, value in named.items())
+    return one_line(text if len(text) <= limit else f"{text[: limit - 3]}...", 4 * limit)
+
+
+def _label(
+    runtime: Runtime, envelope: Envelope, redactor: Redactor, args: list[Any], kwargs: dict[str, Any]
+) -> str | None:
+    """The policy's label or, failing that, the key of a guard."""
+    if (policy := policy_named(runtime, envelope.task_name)) is None:
+        return None
+    task = runtime.task_named(envelope.task_name)
+    for key in (policy.label, *(spec.key for kind in SHARED_BY_KEY if (spec := getattr(policy, kind)))):
+        try:
+            if isinstance(key, str) and key.startswith(HEADER_LABEL):
+                key = key.removeprefix(HEADER_LABEL)
+                value = envelope.headers.get(key)
+            else:
+                value = key_value(key, signature_of(task) if task else ANY_ARGUMENTS, args, kwargs)
+            if text := (key_text(value) or "").strip():
+                return shown_key(text, key, redactor.text, redactor)
+        except Exception as error:
+            warn_rarely("Cannot find a job's label; its guard's key or its error's host stands in", error)
+    return None
+
+
+def _members(value: Any) -> Mapping[Any, Any] | None:
+    """Of a mapping, or of an object that a pickle or a custom serializer has made."""
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return dict(value._asdict())
+    if isinstance(value, str | int | float | Enum | type):
+        return None
+    fields = getattr(value, "__dataclass_fields__", None) or getattr(value, "__dict__", ())
+    return {name: getattr(value, name, None) for name in fields if not name.startswith("_")} or None
+
+
+def _terms(named: Mapping[str, Any], redactor: Redactor) -> Iterator[str]:
+    pending: deque[tuple[tuple[object, ...], Any]] = deque([((), named)])
+    for _ in range(_MOST_LOOKED_AT):
+        if not pending:
+            return
+        path, value = pending.popleft()
+        room = max(_MOST_LOOKED_AT - len(pending), 0)
+        if (members := _members(value)) is not None:
+            items = islice(members.items(), room)
+            pending += [((*path, name), item) for name, item in items if not redactor.is_secret(name)]
+        elif isinstance(value, list | tuple | set | frozenset):
+            pending += (
+                [] if redactor.is_secret_pair(value) else [(path, item) for item in islice(value, room)]
+            )
+        elif 0 < len(text := text_of(value)) <= _LONGEST_VALUE and MASK not in (text := redactor.text(text)):
+            yield term_of(text, path_of(path))
+
+
+def _shortened(value: Any, redactor: Redactor, depth: int) -> Any:
+    if (members := _members(value)) is not None:
+        if not depth:
+            return "..."
+        return {
+            one_line(redactor.text(text_of(name)), _PREVIEW_TEXT): (
+                MASK if redactor.is_secret(name) else _shortened(item, redactor, depth - 1)
+            )
+            for name, item in islice(members.items(), _PREVIEW_ITEMS)
+        }
+    if isinstance(value, list | tuple | set | frozenset):
+        if not depth or redactor.is_secret_pair(value):
+            return "..."
+        return [_shortened(item, redactor, depth - 1) for item in islice(value, 3)] + ["..."] * (
+            len(value) > 3
+        )
+    with suppress(ValueError):  # an integer that is too long to print
+        # A secret that is cut in two is no longer recognised, so a long text is left out whole.
+        text = "..." if len(text := text_of(value)) > 10 * _LONGEST_VALUE else redactor.text(text)
+        is_plain = (value is None or isinstance(value, int | float)) and text == text_of(value)
+        return value if is_plain and len(text) <= _PREVIEW_TEXT else one_line(text, _PREVIEW_TEXT)
+    return "..."

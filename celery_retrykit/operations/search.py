@@ -1,0 +1,91 @@
+"""What a person has typed to find a job."""
+
+import re
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+
+from celery_retrykit.operations.errors import RequeueError
+from celery_retrykit.policy.errors import brief
+from celery_retrykit.runtime import Runtime
+from celery_retrykit.stores.failures import RowFilter
+from celery_retrykit.stores.index import SHORTEST_PREFIX, Wanted, secret_paths, words_in
+from celery_retrykit.text import one_line
+
+_LONGEST_QUERY, _MOST_WORDS = 1000, 8
+_NAMED = re.compile(r"([\w.-]+)=(.+)", re.DOTALL)
+_QUOTES = str.maketrans("\u201c\u201d\u2018\u2019", "\"\"''", "\u200b\u200e\u200f\ufeff")
+
+
+@dataclass(frozen=True)
+class Word:
+    """One of the things that a job must have: as an argument, at the start of its id, or in its error."""
+
+    #: Without the marks that stand around it in a sentence.
+    text: str
+    #: Any of these makes an exact match.
+    exact: tuple[Wanted, ...]
+    #: Failing that, all of these do. They are the words that an error's text would be split into.
+    pieces: tuple[Wanted, ...]
+
+    @property
+    def id_prefix(self) -> str | None:
+        return self.text if len(self.text) >= SHORTEST_PREFIX else None
+
+
+def argument(runtime: Runtime, name: str, value: object) -> Wanted:
+    return Wanted.argument(name, value, secret_paths(runtime.settings.REDACT))
+
+
+def split_argument(text: str) -> tuple[str, str]:
+    name, _, value = (part.strip() for part in text.partition("="))
+    if not (name and value):
+        raise RequeueError(f"{brief(text)} is not an argument. Write NAME=VALUE, such as order_id=4711.")
+    return name, value
+
+
+def parse(runtime: Runtime, query: str) -> list[Word]:
+    """Raises RequeueError for one that is too long."""
+    if len(query) > _LONGEST_QUERY:
+        raise RequeueError(f"A search has at most {_LONGEST_QUERY:,} characters.")
+    query = re.sub(r"(?<=\w) ?= ?", "=", " ".join(query.translate(_QUOTES).split()))
+    lexer = shlex.shlex(query + '"' * (query.count('"') % 2), posix=True)
+    lexer.whitespace_split, lexer.quotes, lexer.escape, lexer.commenters = True, '"', "", ""
+    if len(texts := [text for text in lexer if text.strip()]) > _MOST_WORDS:
+        texts = [query]  # such as a whole line of an error
+    secret = secret_paths(runtime.settings.REDACT)
+    # A value of several words is also found without quotes around it.
+    whole = Wanted.value(query, secret) if len(texts) > 1 else None
+    return [_word(one_line(text, 4 * _LONGEST_QUERY), secret, whole) for text in texts]
+
+
+def _word(typed: str, secret: str, whole: Wanted | None) -> Word:
+    text = typed.lstrip("#'(<[").rstrip(".,;:!?')>]") or typed
+    exact = [Wanted.value(each, secret) for each in dict.fromkeys((typed, text))]
+    if named := _NAMED.fullmatch(text):
+        exact.append(Wanted.argument(named[1], named[2].strip("'"), secret))
+    pieces = [] if named else [Wanted.word(piece, secret) for piece in words_in(text)[:_MOST_WORDS]]
+    return Word(text, (*exact, *filter(None, [whole])), tuple(pieces))
+
+
+def may_be_cut_short(id_: str) -> bool:
+    """`order-1` is a whole id, and not the start of `order-12`."""
+    return len(id_) >= SHORTEST_PREFIX and (not id_[-1].isdigit() or bool(re.fullmatch("[0-9a-f-]+", id_)))
+
+
+def whole_ids(runtime: Runtime, ids: Iterable[str]) -> tuple[str, ...]:
+    """Each id, or that of the one row whose id starts so. Raises RequeueError if several do."""
+    store, found = runtime.need_failures(), []
+    for id_ in ids:
+        if may_be_cut_short(id_) and not any(store.find(RowFilter(ids=(id_,)))):
+            rows = islice(store.find(RowFilter(prefixes=(id_,))), 20)
+            id_ = only_one(id_, {row.task_id if row.task_id.startswith(id_) else row.job_id for row in rows})
+        found.append(id_)
+    return tuple(found)
+
+
+def only_one(prefix: str, ids: set[str]) -> str:
+    if len(ids) > 1 and prefix not in ids:
+        raise RequeueError(f"Several ids start with {brief(prefix)}. Name one: {', '.join(sorted(ids)[:5])}")
+    return prefix if prefix in ids else next(iter(ids), prefix)

@@ -1,0 +1,123 @@
+"""What a store keeps beside a job's message, so that people can list the job and find it without opening that.
+
+A *term* is 15 hex digits, followed by the path of the argument that it is from, if any. The first 12 stand for a
+text in any letter case, and the last 3 for its exact spelling.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from celery_retrykit.capture import digest
+
+INDEX_FORMAT = 1
+DIGITS, _LENIENT = 15, 12
+PATH_LIMIT = 100
+PART_LIMIT = 100
+#: A task id is found by this many of its first characters, or more.
+SHORTEST_PREFIX = 4
+
+_WORD = re.compile(r"\w[\w.+-]*@[\w.-]+\w|[^\W_]+")
+#: Email addresses and UUIDs, which mean the same in any letter case.
+_CASELESS = re.compile(r"[^\s@]+@[^\s@]+|[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class About:
+    #: The arguments by name, masked and cut short, as JSON.
+    preview: str = ""
+    #: Whose job it is, such as a partner's name. It tells apart the jobs of one incident.
+    part: str = ""
+    terms: tuple[str, ...] = ()
+
+    def dump(self) -> str:
+        return json.dumps(
+            {"v": INDEX_FORMAT, "preview": self.preview, "part": self.part, "terms": self.terms}
+        )
+
+    @classmethod
+    def load(cls, text: str | bytes | None) -> Self | None:
+        fields = json.loads(text or "{}")
+        if fields.get("v") != INDEX_FORMAT:
+            return None
+        return cls(preview=fields["preview"], part=fields["part"], terms=tuple(fields["terms"]))
+
+
+def text_of(value: object) -> str:
+    """A value as a person would type it."""
+    if isinstance(value, bytes):
+        return value.decode(errors="replace").strip()
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
+    return str(value).strip()
+
+
+def term_of(text: str, path: str = "") -> str:
+    folded = text.casefold()
+    return digest(folded)[:_LENIENT] + digest(folded if _CASELESS.fullmatch(text) else text)[:3] + path
+
+
+def facet(kind: str, text: str) -> str:
+    """The term for a fact about a job, such as its task. No value has it."""
+    return digest(kind, text)[:DIGITS]
+
+
+def id_facet(task_id: str) -> str:
+    """Of an id's first eight characters or, if there are fewer, its first four."""
+    return facet("id", task_id[: 8 if len(task_id) >= 8 else SHORTEST_PREFIX].lower())
+
+
+def words_in(text: str) -> list[str]:
+    return list(dict.fromkeys(_WORD.findall(text.casefold())))
+
+
+def path_of(names: Iterable[object]) -> str:
+    plain = (re.sub(r"\[\d+\]$", "", text_of(name)).lower() for name in names)
+    return ascii(".".join(plain))[1:-1][-PATH_LIMIT:] or "_"
+
+
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    """The terms that a search asks for."""
+
+    #: The digits that they start with.
+    digits: str
+    #: The end of their path. "" stands for any argument, and None for any term at all.
+    name: str | None = None
+    #: A regular expression for the paths that have become secret since they were indexed.
+    secret: str = ""
+
+    @classmethod
+    def value(cls, text: str, secret: str = "") -> Self:
+        return cls(term_of(text)[:_LENIENT], "", secret)
+
+    @classmethod
+    def word(cls, text: str, secret: str = "") -> Self:
+        return cls(term_of(text)[:_LENIENT], None, secret)
+
+    @classmethod
+    def argument(cls, name: str, value: Any, secret: str = "") -> Self:
+        return cls(term_of(text_of(value)), path_of([name]), secret)
+
+    def is_among(self, terms: Iterable[str]) -> bool:
+        return any(self._admits(term[DIGITS:]) for term in terms if term.startswith(self.digits))
+
+    def _admits(self, path: str) -> bool:
+        if not path:
+            return self.name is None
+        is_secret = self.secret and re.search(self.secret, path)
+        return not is_secret and (not self.name or f".{path}".endswith(f".{self.name}"))
+
+
+def secret_paths(names: Iterable[str]) -> str:
+    """For `Wanted.secret`, from names and globs. Every database reads it as Python does."""
+    globs = {"*": "[^.]*", "?": "[^.]"}
+    patterns = (
+        re.sub(
+            r"\W", lambda sign: globs.get(sign[0], f"[{sign[0]}]" if sign[0] == "." else "."), path_of([name])
+        )
+        for name in names
+    )
+    return f"(^|[.])({joined})([.]|$)" if (joined := "|".join(patterns)) else ""

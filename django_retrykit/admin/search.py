@@ -1,0 +1,104 @@
+"""Searching the failed jobs. Each word is looked up in each index first, so that the last query is a simple one."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from django.db.models import Exists, Func, OuterRef, Q, TextField
+
+from celery_retrykit.operations.search import Word
+from celery_retrykit.stores.index import Wanted
+from django_retrykit.models import FailedJob, FailedJobQuerySet
+from django_retrykit.models.jobs import terms_like
+from django_retrykit.stores.failures import indexes_words, starts_with
+
+SEARCHED = ("task_name", "task_id", "exception_type", "exception_message")
+#: A word that more rows have is common, and is left to the database to find.
+_RARE = 1000
+#: Where no index helps, a part of a word is looked for in so many of the newest rows.
+_NEWEST = 10_000
+_SHORTEST_TRIGRAM = 3
+
+
+class _Source(NamedTuple):
+    """One way in which a row can match a word."""
+
+    condition: Q
+    #: The rows that do, unless they are many.
+    keys: list[int]
+
+    @property
+    def is_rare(self) -> bool:
+        return len(self.keys) < _RARE
+
+
+class Search:
+    def __init__(self, words: list[Word]) -> None:
+        self.words, self.alias = words, FailedJob.objects.db
+        self._by_term: dict[Wanted, _Source] = {}
+
+    def narrow(self, jobs: FailedJobQuerySet) -> FailedJobQuerySet:
+        jobs = _searchable(jobs)
+        for word in self.words:
+            sources = list(self._sources(word))
+            rare = Q(pk__in={key for source in sources if source.is_rare for key in source.keys})
+            common = [source.condition for source in sources if not source.is_rare]
+            jobs = jobs.filter(Q(*common, rare, _connector=Q.OR))
+        return jobs
+
+    @property
+    def exact(self) -> set[int]:
+        """Rows that have one of the words as an argument's value."""
+        return {key for word in self.words for wanted in word.exact for key in self._having(wanted).keys}
+
+    def _sources(self, word: Word) -> Iterator[_Source]:
+        is_indexed = indexes_words(self.alias)
+        whole = [self._having(piece) for piece in word.pieces] if is_indexed else []
+        # The terms of a whole word include those of the arguments that are just that word.
+        covered = {piece.digits for piece in word.pieces} if len(whole) == 1 else set()
+        yield from (self._having(wanted) for wanted in word.exact if wanted.digits not in covered)
+        if whole:
+            yield self._all_of(whole)
+        yield self._source(Q(part=word.text))
+        if prefix := word.id_prefix:
+            yield from (
+                self._source(starts_with(self.alias, name, prefix.lower())) for name in ("task_id", "job_id")
+            )
+            yield self._source(starts_with(self.alias, "task_id", prefix))
+        if not is_indexed and len(word.text) >= _SHORTEST_TRIGRAM:
+            yield self._source(Q(searched__icontains=word.text))
+        elif not (whole and all(not source.is_rare for source in whole)):
+            texts = (Q(**{f"{name}__icontains": word.text}) for name in SEARCHED)
+            yield self._source(Q(*texts, _connector=Q.OR) & Q(pk__gt=self._last_key - _NEWEST))
+
+    def _source(self, condition: Q) -> _Source:
+        found = _searchable(FailedJob.objects.order_by()).filter(condition).values_list("pk", flat=True)
+        return _Source(condition, list(found[:_RARE]))
+
+    def _having(self, wanted: Wanted) -> _Source:
+        if wanted not in self._by_term:
+            terms = terms_like(wanted).using(self.alias)
+            keys = list(terms.values_list("job", flat=True)[:_RARE])
+            self._by_term[wanted] = _Source(Q(Exists(terms.filter(job=OuterRef("pk")))), keys)
+        return self._by_term[wanted]
+
+    def _all_of(self, sources: list[_Source]) -> _Source:
+        if len(sources) == 1:
+            return sources[0]
+        condition = Q(*(Q(pk__in=source.keys) if source.is_rare else source.condition for source in sources))
+        return (
+            self._source(condition)
+            if any(source.is_rare for source in sources)
+            else _Source(condition, sources[0].keys)
+        )
+
+    @cached_property
+    def _last_key(self) -> int:
+        return FailedJob.objects.order_by("-pk").values_list("pk", flat=True).first() or 0
+
+
+def _searchable(jobs: Any) -> FailedJobQuerySet:
+    """Name the text that PostgreSQL has a trigram index on. The migration spells it the same way."""
+    text = Func(*SEARCHED, template="(%(expressions)s)", arg_joiner=" || ' ' || ", output_field=TextField())
+    searchable: FailedJobQuerySet = jobs.alias(searched=text)
+    return searchable

@@ -1,0 +1,178 @@
+"""The tables behind the other stores."""
+
+from django.db import models
+
+from celery_retrykit.stores.activity import ACTION_FORMAT
+from celery_retrykit.stores.parking import PARKED_FORMAT
+from celery_retrykit.stores.unique import UNIQUE_FORMAT
+from django_retrykit.models.jobs import FailedJob
+
+
+class ParkedJob(models.Model):
+    key = models.CharField(max_length=64, primary_key=True)
+    token = models.CharField(max_length=32)
+    task_id = models.CharField(max_length=255)
+    task_name = models.CharField(max_length=255)
+    why = models.CharField(max_length=255)
+    #: When the job is due or, while it is leased, when its lease ends. In seconds since the epoch.
+    due = models.FloatField(db_index=True)
+    lease = models.CharField(max_length=32, blank=True)
+    format_version = models.PositiveSmallIntegerField(default=PARKED_FORMAT)
+    message = models.BinaryField()
+    #: Stands for the job's queue. The first release parks jobs without one.
+    lane = models.CharField(max_length=8, null=True)
+    #: For a message in the outbox: when the broker should have had it.
+    unsent_since = models.FloatField(null=True)
+    since = models.FloatField(null=True)
+    #: A stores.index.About, and the number that its terms lead to. Both are null until the job is indexed.
+    about = models.TextField(null=True)
+    number = models.BigIntegerField(null=True)
+
+    class Meta:
+        default_permissions = ()
+        indexes = (
+            models.Index(fields=("lane", "due"), name="retrykit_by_lane"),
+            models.Index(fields=("unsent_since",), name="retrykit_unsent"),
+            models.Index(fields=("number",), name="retrykit_by_number"),
+        )
+
+
+class ParkedTerm(models.Model):
+    job = models.BigIntegerField(db_index=True)
+    digits = models.BigIntegerField()
+
+    class Meta:
+        default_permissions = ()
+        indexes = (models.Index(fields=("digits", "job"), name="retrykit_parked_terms"),)
+
+
+class UniqueKey(models.Model):
+    key = models.CharField(max_length=32, primary_key=True)
+    job = models.CharField(max_length=32)
+    task_id = models.TextField()
+    token = models.CharField(max_length=32)
+    expires = models.FloatField(db_index=True)
+    format_version = models.PositiveSmallIntegerField(default=UNIQUE_FORMAT)
+
+    class Meta:
+        default_permissions = ()
+
+
+class TaskRecord(models.Model):
+    """What Django's tasks API can be asked about one job."""
+
+    id = models.CharField(max_length=64, primary_key=True)
+    changed = models.FloatField(db_index=True)
+    is_finished = models.BooleanField(default=False)
+    #: JSON with its format version, as text, since PostgreSQL's own type refuses some of it.
+    data = models.TextField()
+
+    class Meta:
+        default_permissions = ()
+
+
+class Mark(models.Model):
+    key = models.CharField(max_length=128, primary_key=True)
+    count = models.PositiveBigIntegerField()
+    expires = models.FloatField(db_index=True)
+
+    class Meta:
+        default_permissions = ()
+
+
+class StoredBatch(models.Model):
+    id = models.CharField(max_length=32, primary_key=True)
+    revision = models.PositiveBigIntegerField()
+    status = models.CharField(max_length=16, db_index=True)
+    created = models.FloatField()
+    #: The rest of a stores.batches.Batch, with its format version.
+    data = models.JSONField()
+    ok = models.PositiveIntegerField(default=0)
+    failed = models.PositiveIntegerField(default=0)
+    throttled = models.PositiveIntegerField(default=0)
+    last_error = models.TextField(blank=True)
+
+    class Meta:
+        default_permissions = ()
+
+
+class BatchMember(models.Model):
+    # With no constraints, a hundred thousand are inserted at once, and a row is pruned without a look here.
+    batch_id = models.CharField(max_length=32)
+    job = models.ForeignKey(
+        FailedJob, models.DO_NOTHING, db_constraint=False, db_index=False, related_name="+"
+    )
+    generation = models.PositiveIntegerField()
+    #: A stores.batches.Fate, and for a job that failed again, its error's class.
+    fate = models.CharField(max_length=16, null=True)
+    exception_type = models.CharField(max_length=255, null=True)
+
+    class Meta:
+        default_permissions = ()
+        indexes = (models.Index(fields=("batch_id", "job"), name="retrykit_by_batch"),)
+
+
+class Incident(models.Model):
+    """A cause of failures, described by its first one, and what has been announced of it."""
+
+    fingerprint = models.CharField(max_length=32, primary_key=True)
+    task_name = models.CharField(max_length=255)
+    queue = models.CharField(max_length=255)
+    exception_type = models.CharField(max_length=255)
+    exception_message = models.TextField()
+    is_open = models.BooleanField(default=False)
+    is_mailed = models.BooleanField(default=False)
+    was_cleared = models.BooleanField(default=False)
+
+    class Meta:
+        default_permissions = ()
+
+
+class Tally(models.Model):
+    """How many retries, failures, or failures of one cause there were in one minute since the epoch."""
+
+    key = models.CharField(max_length=32)
+    minute = models.IntegerField(db_index=True)
+    count = models.PositiveBigIntegerField(default=0)
+
+    class Meta:
+        default_permissions = ()
+        constraints = (models.UniqueConstraint(fields=("key", "minute"), name="retrykit_one_tally"),)
+
+
+class Trend(models.Model):
+    """The count of a stores.trends.Point."""
+
+    #: Stands for the other three.
+    key = models.CharField(max_length=32, primary_key=True)
+    hour = models.IntegerField(db_index=True)
+    task = models.CharField(max_length=255)
+    kind = models.SmallIntegerField()
+    count = models.PositiveBigIntegerField(default=0)
+
+    class Meta:
+        default_permissions = ()
+
+
+class LoggedAction(models.Model):
+    """A stores.activity.Action."""
+
+    at = models.FloatField(db_index=True)
+    by = models.CharField(max_length=255)
+    verb = models.CharField(max_length=64)
+    subject = models.TextField()
+    detail = models.TextField()
+    ref = models.CharField(max_length=64, db_index=True)
+    format_version = models.PositiveSmallIntegerField(default=ACTION_FORMAT)
+
+    class Meta:
+        default_permissions = ()
+
+
+class Overview(Incident):
+    """Gives the console's first page its place in the admin's menu."""
+
+    class Meta:
+        proxy = True
+        default_permissions = ()
+        verbose_name_plural = "overview"
