@@ -148,7 +148,7 @@ def _check_task(runtime: Runtime, task: Task) -> None:
             raise PolicyError("a durable function is called, not sent. Use idempotency.", "unique", owner)
         if runtime.unique_keys is None:
             raise PolicyError(f"there is nowhere to keep its keys. {HOW_TO_STORE}", "unique", owner)
-    if policy.has_guards or policy.unique:
+    if policy.has_guards or policy.unique or policy.label:
         with blame(owner):
             policy.check_keys(signature_of(task))
     if runtime.redis is None and (guard := next((kind for kind in GUARDS if getattr(policy, kind)), None)):

@@ -42,7 +42,7 @@ def test_the_demo_tells_its_story_and_stops_all_that_it_started(tmp_path):
             log_in(page, re.search(r"Admin: +(\S+)", text)[1], re.search(r"Password: (\S+)", text)[1])
             page.get_by_role("button", name="Requeue").first.click()
             page.get_by_role("button", name="Yes, requeue").click()
-            expect(page.get_by_text("19 jobs requeued")).to_be_visible(timeout=60_000)
+            expect(page.get_by_role("heading", name="Requeue of 19 jobs")).to_be_visible(timeout=60_000)
         demo.send_signal(signal.SIGINT)
         assert demo.wait(60) == 0
         until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in started))
