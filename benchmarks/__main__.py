@@ -17,6 +17,8 @@ NAMES = (
     "backlog",
     "soak",
     "guards",
+    "rate",
+    "outage",
     "console",
     "incident",
 )

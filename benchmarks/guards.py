@@ -84,8 +84,8 @@ class Stage:
 
 
 @contextmanager
-def stage_for(module: str) -> Iterator[Stage]:
-    with plain_redis() as redis, site_for(module, redis) as site:
+def stage_for(module: str, *more: str) -> Iterator[Stage]:
+    with plain_redis() as redis, site_for(module, redis, include=more) as site:
         for _ in range(2):
             site.worker(concurrency=4, loglevel="CRITICAL")
         yield Stage(site, redis)

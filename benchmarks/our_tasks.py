@@ -25,5 +25,7 @@ define("give_up", bodies.fail, max_attempts=1)
 define("put_off", bodies.fail, backoff=3000)
 define("fresh", bodies.note_start)
 define("call", bodies.call_partner, max_attempts=4, backoff=1, breaker={"key": "partner", "open_for": "2s"})
+for quota in (1, 20, 500):
+    define(f"quota.{quota}", bodies.call_within_quota, rate={"limit": f"{quota}/s", "key": "partner"})
 define("occupy", bodies.occupy, concurrency={"limit": 3})
 signals.task_failure.connect(lambda **_: bodies.counters.incr("exhausted"), weak=False)

@@ -4,6 +4,8 @@ from celery_retrykit.guards.breaker_status import BreakerStatus
 from celery_retrykit.inline.retrier import Retrier, retry
 from celery_retrykit.operations.breakers import breakers, force_breaker
 from celery_retrykit.operations.errors import RequeueError
+from celery_retrykit.operations.overrides import clear_override, override_policy
+from celery_retrykit.operations.pauses import pause, resume
 from celery_retrykit.operations.waiting import WaitingJob, waiting_jobs
 from celery_retrykit.policy.backoff import Exponential, Fixed, Linear, Random, Steps
 from celery_retrykit.policy.context import current_context
@@ -25,12 +27,14 @@ from celery_retrykit.policy.progress import Attempt
 from celery_retrykit.policy.retry_policy import RetryContext, RetryPolicy
 from celery_retrykit.policy.rules import Rule
 from celery_retrykit.settings import get_policy
+from celery_retrykit.stores.alerts import Alert
 from celery_retrykit.task import plain as _plain
 from celery_retrykit.task.base import RetryTask
 from celery_retrykit.task.durable import durable
 from celery_retrykit.task.durable_types import DurableFunction
 
 __all__ = [
+    "Alert",
     "Attempt",
     "BreakerChange",
     "BreakerOpen",
@@ -59,11 +63,15 @@ __all__ = [
     "Steps",
     "WaitingJob",
     "breakers",
+    "clear_override",
     "current_context",
     "durable",
     "force_breaker",
     "get_policy",
+    "override_policy",
+    "pause",
     "register_http_error",
+    "resume",
     "retry",
     "waiting_jobs",
 ]

@@ -2,11 +2,14 @@
 
 from functools import partial
 
+from celery_retrykit.alerts.delivery import send_alerts
 from celery_retrykit.jobs.dispatcher import POLL, dispatch_due, send_unsent_requeues
 from celery_retrykit.jobs.indexing import Indexer
 from celery_retrykit.jobs.presence import Presence
 from celery_retrykit.jobs.retention import prune
+from celery_retrykit.operations.auto_requeue import watch_incidents
 from celery_retrykit.operations.batches import run_batches
+from celery_retrykit.operations.pauses import release_resumed
 from celery_retrykit.operations.receipts import review_batches
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.ticker import Duty
@@ -23,7 +26,7 @@ def duties(runtime: Runtime, presence: Presence) -> list[dict[str, Duty]]:
     if (parking := runtime.redis_parking) and (guards := runtime.redis_guards):
         groups += [
             {
-                "guards": lambda: 0 if guards.tick() else POLL,
+                "guards": partial(guards.tick, POLL),
                 "parked in Redis": partial(dispatch_due, runtime, parking),
             }
         ]
@@ -51,4 +54,10 @@ def duties(runtime: Runtime, presence: Presence) -> list[dict[str, Duty]]:
     }
     if runtime.failures:
         groups += [{"the index of rows": Indexer(runtime), **indexers}, {"the heartbeat": presence}]
+    if runtime.controls:
+        steering: dict[str, Duty] = {
+            "paused jobs": partial(release_resumed, runtime),
+            "auto-requeue": partial(watch_incidents, runtime),
+        }
+        groups += [steering, {"alerts": partial(send_alerts, runtime)}]
     return groups

@@ -8,6 +8,7 @@ from celery import bootsteps
 from celery_retrykit.background import duties
 from celery_retrykit.checks import problems
 from celery_retrykit.jobs.presence import Presence
+from celery_retrykit.log import warn_rarely
 from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.ticker import Ticker, stop
@@ -43,6 +44,8 @@ class Services(bootsteps.StartStopStep):  # type: ignore[misc]
             runtime, lambda: [q.name for q in getattr(consumer.task_consumer, "queues", ())]
         )
         groups = [*duties(runtime, self.presence), {"trends": self.worker.trends.flush}]
+        groups.append({"pauses and overrides": runtime.board.refresh})
+        runtime.board.share()
         self.worker.tickers += [Ticker(runtime, group) for group in groups]
         if address := runtime.settings.METRICS:
             from celery_retrykit import metrics
@@ -54,6 +57,10 @@ class Services(bootsteps.StartStopStep):  # type: ignore[misc]
             patch.load().install(self.worker)
 
     def start(self, consumer: Any) -> None:
+        try:  # before the first job
+            self.worker.runtime.board.refresh()
+        except Exception as error:
+            warn_rarely("Cannot read the pauses and overrides, so jobs run without them for now", error)
         for connected in self.worker.on_connect:
             connected(consumer.task_consumer.channel)
         for ticker in self.worker.tickers:

@@ -42,10 +42,15 @@ def _check_stores(runtime: Runtime) -> None:
     settings = runtime.settings
     if settings.PARKING == "redis" and runtime.redis is None:
         raise PolicyError("'redis' needs a Redis broker, or REDIS_URL.", "PARKING", "RETRYKIT")
+    if settings.ALERT_WEBHOOKS and runtime.controls is None:
+        raise PolicyError(
+            f"there is nowhere to keep track of alerts. {HOW_TO_STORE}", "ALERT_WEBHOOKS", "RETRYKIT"
+        )
     for key, is_set in (
         ("PARKING", settings.PARKING == "database"),
         ("DATABASE", settings.DATABASE),
         ("MAIL_ADMINS", settings.MAIL_ADMINS),
+        ("SITE_URL", settings.SITE_URL),
         ("OUTBOX", is_in_use(runtime)),
     ):
         if runtime.database is None and is_set:

@@ -12,10 +12,15 @@ from celery_retrykit.checks import doubts, problems
 from celery_retrykit.execution.cover import cover_of
 from celery_retrykit.jobs import presence
 from celery_retrykit.log import error_line
+from celery_retrykit.operations.activity import by_whom
 from celery_retrykit.operations.backlog import measure_backlog, measure_unsent
+from celery_retrykit.operations.orders import in_words_until
+from celery_retrykit.operations.overrides import effects
+from celery_retrykit.operations.pauses import pauses
 from celery_retrykit.policy.durations import in_words
 from celery_retrykit.runtime import Runtime, get_runtime
 from celery_retrykit.stores import redis_client
+from celery_retrykit.stores.orders import Order
 from celery_retrykit.task.protection import protected_tasks
 from celery_retrykit.worker import patches
 
@@ -47,6 +52,7 @@ def examine(app: Celery) -> list[Finding]:
         "the database": _database,
         "the outbox": _outbox,
         "the stores": _backlog,
+        "the pauses and overrides": _orders,
     }
     findings = [Finding("warning", *doubt) for doubt in doubts(app)]
     findings += [
@@ -170,6 +176,23 @@ def _outbox(runtime: Runtime) -> Iterator[Finding]:
         )
         fix = "See that the broker is up, and that a worker or a dispatcher is running."
         yield Finding("danger" if age > _OVERDUE else "warning", problem, fix)
+
+
+def _orders(runtime: Runtime) -> Iterator[Finding]:
+    if runtime.database and runtime.database.unapplied_migrations():
+        return
+
+    def who(order: Order) -> str:
+        return f"{by_whom(order.by)}, {in_words_until(order)}" + f" ({order.reason})" * bool(order.reason)
+
+    for pause in filter(lambda each: each.is_on, pauses(runtime)):
+        yield Finding("warning", f"{pause.title} is paused {who(pause)}.", "To end that: retrykit resume")
+    for effect in effects(runtime):
+        order, differences = effect.override, "; ".join(effect.differences)
+        problem = f"The policy of {order.name} is overridden {who(order)}: {differences}."
+        yield Finding(
+            "warning", problem, "Put that in the settings, or end it: retrykit override NAME --clear"
+        )
 
 
 def _backlog(runtime: Runtime) -> Iterator[Finding]:

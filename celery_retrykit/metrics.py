@@ -4,6 +4,7 @@ import atexit
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -13,15 +14,18 @@ from prometheus_client import CollectorRegistry, Counter, multiprocess, start_ht
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from celery_retrykit.alerts.conditions import paused_batches
 from celery_retrykit.guards.breaker_status import STATES
 from celery_retrykit.log import logger
 from celery_retrykit.operations import breakers
 from celery_retrykit.operations.backlog import measure_backlog
 from celery_retrykit.operations.breakers import policies_by_breaker
+from celery_retrykit.operations.pauses import pauses
 from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.policy.listeners import RetryListener
 from celery_retrykit.policy.retry_policy import RetryContext
 from celery_retrykit.runtime import Runtime
+from celery_retrykit.stores.failures import RowFilter, Status
 from celery_retrykit.stores.trends import LAST_ATTEMPT
 
 _FOLDER = "PROMETHEUS_MULTIPROC_DIR"
@@ -87,13 +91,13 @@ class Endpoint(Collector):
         return iter(self._gauges)
 
     def refresh(self) -> float:
-        self._server = self._server or self._serve()
+        self._server, started = self._server or self._serve(), time.monotonic()
         try:
             self._gauges = self._read()
         except Exception:
             self._gauges = []  # absent, rather than stale
             raise
-        return _REFRESH
+        return max(_REFRESH, 20 * (time.monotonic() - started))
 
     def _serve(self) -> Any:
         registry = CollectorRegistry()
@@ -113,9 +117,21 @@ class Endpoint(Collector):
                 states.add_metric((name, state), counts[name, state])
             if others := counts[None, state] - sum(counts[name, state] for name in known):
                 states.add_metric(("other", state), others)
+        runtime = self.runtime
+        failed = (
+            runtime.failures.groups(RowFilter(statuses=(Status.FAILED,)), False) if runtime.failures else []
+        )
+        braked = list(paused_batches(runtime)) if runtime.failures else []
         return [
+            GaugeMetricFamily(
+                "retrykit_failed_jobs", "Rows that are failed.", sum(group.jobs for group in failed)
+            ),
+            GaugeMetricFamily("retrykit_paused_batches", "Requeues that have braked.", len(braked)),
+            GaugeMetricFamily(
+                "retrykit_pauses", "Pauses in force.", sum(each.is_on for each in pauses(runtime))
+            ),
             GaugeMetricFamily("retrykit_waiting_jobs", "Jobs parked until their next run.", backlog.waiting),
-            GaugeMetricFamily("retrykit_held_jobs", "Jobs that guards hold.", backlog.held),
+            GaugeMetricFamily("retrykit_held_jobs", "Jobs that guards and pauses hold.", backlog.held),
             GaugeMetricFamily(
                 "retrykit_lateness_seconds", "How overdue the longest due job is.", backlog.lateness
             ),

@@ -15,8 +15,11 @@ from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.settings import Settings, get_settings
 from celery_retrykit.stores import redis_client
 from celery_retrykit.stores.activity import Activity, RedisActivity
+from celery_retrykit.stores.alerts import Announcer
 from celery_retrykit.stores.batches import BatchStore
+from celery_retrykit.stores.controls import Controls, ControlStore, RedisControls
 from celery_retrykit.stores.failures import FailureStore
+from celery_retrykit.stores.orders import Board
 from celery_retrykit.stores.parking import Counters, Outbox, ParkingStore
 from celery_retrykit.stores.redis_batches import RedisBatches
 from celery_retrykit.stores.redis_counters import RedisCounters
@@ -49,6 +52,10 @@ class Database(Protocol):
     def activity(self) -> Activity: ...
     @property
     def trends(self) -> Trends: ...
+    @property
+    def controls(self) -> ControlStore: ...
+    @property
+    def alerts(self) -> Announcer: ...
 
     #: For the console's chart. Does no I/O.
     count_retry: Callable[[], None]
@@ -139,6 +146,16 @@ class Runtime:
         return RedisTrends(self.redis, self.prefix) if self.redis else None
 
     @cached_property
+    def controls(self) -> Controls | None:
+        if self.database:
+            return Controls(self.database.controls)
+        return Controls(RedisControls(self.redis, self.prefix)) if self.redis else None
+
+    @cached_property
+    def board(self) -> Board:
+        return Board(self.controls.store if self.controls else None)
+
+    @cached_property
     def redis_parking(self) -> RedisParking | None:
         return RedisParking(self.redis, self.prefix) if self.redis else None
 
@@ -178,6 +195,11 @@ class Runtime:
     def task_named(self, name: str) -> Any:
         """The task that runs a message of this name, or None if this process has none."""
         return self.app.tasks.get(self.settings.ALIASES.get(name, name))
+
+    def need_controls(self) -> Controls:
+        if self.controls is None:
+            raise PolicyError(f"there is nowhere to keep pauses and overrides. {HOW_TO_STORE}")
+        return self.controls
 
     def need_failures(self) -> FailureStore:
         if self.failures is None:

@@ -3,11 +3,13 @@
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from celery import Celery
 from celery.app import app_or_default
@@ -15,7 +17,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 from celery_retrykit.policy.durations import Duration, to_seconds
 from celery_retrykit.policy.errors import PolicyError, blame, brief
-from celery_retrykit.policy.model import Model, Name, Names, keywords, one_of
+from celery_retrykit.policy.model import Listed, Model, Name, Names, keywords, one_of
 from celery_retrykit.policy.references import Listeners, load_listeners
 from celery_retrykit.policy.registry import Registry
 from celery_retrykit.policy.retry_policy import RetryPolicy
@@ -26,6 +28,20 @@ def _check_redis_url(url: str) -> str:
     if not url.startswith(("redis://", "rediss://", "unix://")):
         raise PolicyError("must start with redis://, rediss:// or unix://.")
     return url
+
+
+def _check_web_address(url: str) -> str:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        is_plain = url.isascii() and not any(sign <= " " for sign in url) and not parts.username
+        if is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
+    raise PolicyError(
+        "must be an address that starts with https:// or http://, and has no user name and no spaces."
+    )
+
+
+WebAddress = Annotated[Name, AfterValidator(_check_web_address)]
 
 
 class Retention(Model):
@@ -91,6 +107,8 @@ class Settings(Model):
     NEVER_REDACT: Names = ()
     RETENTION: Annotated[Retention, BeforeValidator(_to_retention)] = Retention()
     MAIL_ADMINS: bool = False
+    ALERT_WEBHOOKS: Annotated[tuple[WebAddress, ...], Listed, BeforeValidator(lambda value: value or ())] = ()
+    SITE_URL: WebAddress | None = None
     METRICS: Annotated[tuple[str, int], BeforeValidator(_to_address)] | None = None
     DISABLE: Annotated[Names, AfterValidator(lambda names: tuple(map(str.lower, names)))] = ()
 

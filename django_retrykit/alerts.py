@@ -1,66 +1,84 @@
-"""Announcing incidents. Whichever dispatcher flips an incident's flag sends the alert, so it goes out once."""
+"""What Django adds to alerts: links into the admin, mail to ADMINS, and signals."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
+from asgiref.sync import async_to_sync
+from django.conf import settings as django_settings
 from django.core.mail import mail_admins
-from django.db.models import Exists, OuterRef, Q
+from django.db.models import QuerySet
+from django.dispatch import Signal
+from django.urls import reverse
 
-from celery_retrykit.log import logger, warn_rarely
-from celery_retrykit.stores.failures import Status
-from celery_retrykit.text import one_line
+from celery_retrykit.alerts import wording
+from celery_retrykit.settings import Settings
+from celery_retrykit.stores.alerts import Alert, Channel
 from django_retrykit import signals
-from django_retrykit.models import FailedJob, Incident
+from django_retrykit.models import Incident
 
-_EVERY = 3.0
-_MOST_AT_ONCE = 20
-
-
-def announce(alias: str, by_mail: bool) -> float:
-    """The dispatcher's duty."""
-    _flip(alias, "is_open", _signal)
-    if by_mail:
-        try:
-            _flip(alias, "is_mailed", _mail)
-        except OSError as error:
-            warn_rarely("Cannot mail an alert; it will be tried again", error)
-    return _EVERY
+_PAGE = 500
+_NEWS = {signals.incident_opened: ("opened", "returned"), signals.incident_cleared: ("cleared",)}
 
 
-def _flip(alias: str, flag: str, send: Callable[[Incident, bool], None]) -> None:
-    incidents = Incident.objects.using(alias)
-    jobs = FailedJob.objects.filter(fingerprint=OuterRef("fingerprint"))
-    failed, requeued = (Exists(jobs.filter(status=status)) for status in (Status.FAILED, Status.REQUEUED))
-    opening, clearing = Q(failed, **{flag: False}), Q(~failed, ~requeued, **{flag: True})
-    for incident in incidents.filter(opening | clearing)[:_MOST_AT_ONCE]:
-        was = getattr(incident, flag)
-        this = incidents.filter(pk=incident.pk)
-        if this.filter(**{flag: was}).update(**{flag: not was}, was_cleared=incident.was_cleared or was):
-            try:
-                send(incident, not was)
-            except Exception:
-                this.update(**{flag: was})
-                raise
+class Alerts:
+    def __init__(self, alias: str, settings: Settings) -> None:
+        self.alias, self.settings = alias, settings
+
+    @property
+    def _incidents(self) -> QuerySet[Incident]:
+        return Incident.objects.using(self.alias)
+
+    def channels(self) -> list[Channel]:
+        """Each receiver is one, so that an alert is sent again to one that has raised, and to no other."""
+        receivers: dict[str, dict[Signal, Any]] = {}
+        for signal in (*_NEWS, signals.alert_raised):
+            plain, asynchronous = signal._live_receivers(Incident)
+            for receiver in (*plain, *asynchronous):
+                named = receiver if hasattr(receiver, "__qualname__") else type(receiver)
+                name = f"{named.__module__}.{named.__qualname__}"
+                while signal in receivers.setdefault(name, {}):  # such as two lambdas
+                    name += "'"
+                receivers[name][signal] = async_to_sync(receiver) if receiver in asynchronous else receiver
+        channels = [Channel(name, partial(self._signal, own), True) for name, own in receivers.items()]
+        return channels + [Channel("ADMINS", _mail)] * self.settings.MAIL_ADMINS
+
+    def link(self, kind: str, ref: str) -> str | None:
+        page, arguments, query = {
+            "incident": ("changelist", [], f"?fingerprint={ref}"),
+            "breaker": ("breakers", [], ""),
+            "batch": ("batch", [ref], ""),
+            "late": ("waiting", [], ""),
+        }[kind]
+        hosts = (f"https://{host}" for host in django_settings.ALLOWED_HOSTS if host[:1] not in "*.")
+        with suppress(Exception):  # a worker's settings may have no admin
+            path = reverse(f"admin:django_retrykit_failedjob_{page}", args=arguments)
+            return f"{(self.settings.SITE_URL or next(hosts, '')).rstrip('/')}{path}{query}"
+        return None
+
+    def history_of(self, fingerprints: Sequence[str]) -> dict[str, tuple[bool, bool]]:
+        pages = (fingerprints[start : start + _PAGE] for start in range(0, len(fingerprints), _PAGE))
+        rows = (
+            self._incidents.filter(pk__in=page).values_list("pk", "is_open", "was_cleared") for page in pages
+        )
+        return {pk: (is_open, was_cleared) for page in rows for pk, is_open, was_cleared in page}
+
+    def mark(self, fingerprints: Sequence[str], is_open: bool) -> None:
+        cleared = {} if is_open else {"was_cleared": True}
+        self._incidents.filter(pk__in=fingerprints).update(is_open=is_open, is_mailed=is_open, **cleared)
+
+    def _signal(self, receivers: dict[Signal, Any], alerts: Sequence[Alert]) -> None:
+        (alert,) = alerts
+        for signal, receiver in receivers.items():
+            details: dict[str, Any] = {"count": alert.count, "link": alert.link}
+            if signal is signals.alert_raised:
+                receiver(signal=signal, sender=Incident, alert=alert, **details)
+            elif alert.kind == "incident" and alert.news in _NEWS[signal]:
+                incident = self._incidents.filter(pk=alert.ref).first() or Incident(fingerprint=alert.ref)
+                details |= {"returned": alert.news == "returned"} if signal is signals.incident_opened else {}
+                receiver(signal=signal, sender=Incident, incident=incident, **details)
 
 
-def _signal(incident: Incident, opened: bool) -> None:
-    logger.warning("%s", _subject(incident, opened))
-    if opened:
-        signals.incident_opened.send_robust(Incident, incident=incident, returned=incident.was_cleared)
-    else:
-        signals.incident_cleared.send_robust(Incident, incident=incident)
-
-
-def _mail(incident: Incident, opened: bool) -> None:
-    jobs = FailedJob.objects.filter(fingerprint=incident.fingerprint, status=Status.FAILED)
-    lines = [
-        f"Task: {incident.task_name}",
-        f"Error: {incident.exception_type}: {incident.exception_message}",
-        f"Failed jobs now: {jobs.count():,}",
-        f"Fingerprint: {incident.fingerprint}",
-    ]
-    mail_admins(_subject(incident, opened), "\n".join(lines))
-
-
-def _subject(incident: Incident, opened: bool) -> str:
-    news = "cleared" if not opened else "is back" if incident.was_cleared else "opened"
-    return one_line(f"Incident {news}: {incident.task_name}, {incident.exception_type}", 200)
+def _mail(alerts: Sequence[Alert]) -> None:
+    mail_admins(wording.subject(alerts), wording.body(alerts))

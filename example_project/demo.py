@@ -87,13 +87,14 @@ def main(size: int) -> None:
 
         story.first_orders()
         story.warehouse_outage(partners)
+        story.outage_with_no_click(partners, size)
         story.incident(partners, size)
         signal.pause()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--webhooks", type=int, default=2000, help="how many fail in the incident")
+    parser.add_argument("--webhooks", type=int, default=2000, help="how many fail in each incident")
     sys.stdout.reconfigure(line_buffering=True)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)

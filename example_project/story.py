@@ -50,8 +50,22 @@ def warehouse_outage(partners: Partners) -> None:
     print("  All 100 reservations are made, and nobody did a thing.")
 
 
+def outage_with_no_click(partners: Partners, size: int) -> None:
+    print(f"\n3. A partner is down for longer than the policy lasts, and {size:,} invoices give up.")
+    invoices = FailedJob.objects.filter(task_name=tasks.send_invoice.name)
+    partners.down.add("globex")
+    for order in range(size):
+        tasks.send_invoice.delay("globex", order)
+    wait_until(lambda: invoices.count() >= size)
+    print("  It is back, and takes 20 requests a second. Watch the overview: a probe will find out.")
+    partners.down.remove("globex")
+    wait_until(lambda: invoices.filter(status="resolved").count() >= size)
+    refused = sum(status == 429 for _, _, status in list(partners.log))
+    print(f"  All {size:,} invoices are delivered with no click. Answers of 429: {refused}.")
+
+
 def incident(partners: Partners, size: int) -> None:
-    print(f"\n3. A partner with no breaker is down, and {size:,} webhooks run out of attempts.")
+    print(f"\n4. The same happens to a task with no auto_requeue, and {size:,} webhooks run out of attempts.")
     before = FailedJob.objects.count()
     partners.down.add("globex")
     for order in range(1000, 1000 + size):

@@ -8,7 +8,7 @@ from typing import Any
 import click
 from celery import current_app
 
-from celery_retrykit.cli import acting, batches, breakers, deployment, failed, history, waiting
+from celery_retrykit.cli import acting, batches, breakers, deployment, failed, history, steering, waiting
 from celery_retrykit.log import error_line
 from celery_retrykit.operations.errors import RequeueError
 from celery_retrykit.policy.errors import PolicyError
@@ -42,6 +42,7 @@ for _command in (
     *waiting.COMMANDS,
     *batches.COMMANDS,
     *breakers.COMMANDS,
+    *steering.COMMANDS,
     *history.COMMANDS,
     *deployment.COMMANDS,
 ):

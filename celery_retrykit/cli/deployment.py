@@ -14,6 +14,7 @@ from celery_retrykit.cli.output import json_option, say, say_json, say_table
 from celery_retrykit.coverage import Coverage, coverage
 from celery_retrykit.doctor import examine
 from celery_retrykit.jobs.presence import Presence
+from celery_retrykit.operations import readiness
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.ticker import Ticker, stop
 from celery_retrykit.worker import patches
@@ -112,4 +113,18 @@ def dispatch(app: Celery) -> None:
         presence.leave()
 
 
-COMMANDS = (policies, doctor, dispatch)
+@click.command()
+@json_option
+@click.pass_obj
+def health(app: Celery, as_json: bool) -> None:
+    """A quick probe of the broker, the stores and the workers. Exits with 1 if jobs cannot run, or are late."""
+    found = readiness.health(get_runtime(app))
+    if as_json:
+        say_json({"healthy": not any(found.values()), "problems": found})
+    else:
+        say("\n".join(f"{name}: {problem or 'ok'}" for name, problem in found.items()))
+    if any(found.values()):
+        raise click.ClickException("Not healthy.")
+
+
+COMMANDS = (policies, doctor, health, dispatch)

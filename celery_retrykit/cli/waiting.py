@@ -113,7 +113,13 @@ def _say_jobs(runtime: Runtime, parked: list[Parked], as_json: bool, if_none: st
         say_table(
             ("TASK ID", "TASK", "WHY", "DUE", "ARGUMENTS"),
             (
-                (j.task_id, j.task_name, _why(j), from_now(j.due_at), preview_text(a.preview, redactor, 60))
+                (
+                    j.task_id,
+                    j.task_name,
+                    _why(j),
+                    "when released" if j.due_at.year > 2100 else from_now(j.due_at),
+                    preview_text(a.preview, redactor, 60),
+                )
                 for j, a in jobs
             ),
         )

@@ -19,6 +19,7 @@ from celery_retrykit.policy.outcomes import HeldTooLong
 from celery_retrykit.policy.retry_policy import RetryContext
 
 _OUTAGE_WAIT = 2.0
+_LONGEST_NAP = 1.0
 
 
 def pass_guards(
@@ -26,7 +27,15 @@ def pass_guards(
 ) -> tuple[Gate | None, Held | Failure | AlreadyDone | None]:
     """The job's gate, and why its body is not to run, if it is not."""
     runtime, patience = job.runtime, _patience(job, context)
-    applicant = Applicant(listeners, parking_key(job.header), partial(hurry, runtime))
+    # Only a job that a guard has woken for its turn waits in the worker, and only for what is left until that.
+    may_wait = _LONGEST_NAP if job.mode.in_worker and job.header.ticket else 0
+    applicant = Applicant(
+        listeners,
+        parking_key(job.header),
+        partial(hurry, runtime),
+        ticket=job.header.ticket,
+        may_wait=may_wait,
+    )
     try:
         redactor = runtime.settings.redactor(job.policy.redact)
         gate = Gate(context, job.mode.guards, applicant, redactor, signature_of(job.task), *job.arguments())
@@ -44,6 +53,9 @@ def pass_guards(
         return Hold(waiting(patience, str(guard), ticket).described(runtime), patience, ticket)
 
     refusal = gate.enter(first=job.header.started is None, hold=hold)
+    while refusal is None and gate.turn_in:
+        time.sleep(gate.turn_in)
+        refusal = gate.resume(hold)
     if not isinstance(refusal, Refusal):
         return gate, refusal
     if patience <= 0:
@@ -63,5 +75,5 @@ def _patience(job: Job, context: RetryContext) -> float:
     if context.expires is not None:
         limits.append(max(context.expires - now, 0.001))  # it then arrives expired
     if policy.max_elapsed is not None and job.header.started is not None:
-        limits.append(context.started + policy.max_elapsed - now)
+        limits.append(context.started + context.paused + policy.max_elapsed - now)
     return min(limits)

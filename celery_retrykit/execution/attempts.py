@@ -2,6 +2,7 @@
 
 import logging
 import random
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -13,6 +14,7 @@ from celery_retrykit.guards.guard import Departure
 from celery_retrykit.log import error_line, logger
 from celery_retrykit.policy.decision import Again, Decision, Failure, Reason, Stop, decide
 from celery_retrykit.policy.durations import in_words
+from celery_retrykit.policy.http import response_behind, retry_after
 from celery_retrykit.policy.outcomes import BadResult, RetriesExhausted, Snooze
 from celery_retrykit.policy.progress import Attempt
 from celery_retrykit.policy.retry_policy import RetryContext, RetryPolicy
@@ -107,7 +109,12 @@ class Attempts:
             self._notify("on_error")
         decision = made or decide(context, failure, now=now, rng=_rng, on_fault=self._log_fault)
         if self.gate:
-            self.gate.leave(Departure(_counts_against_the_dependency(failure, decision)))
+            self.gate.leave(
+                Departure(
+                    _counts_against_the_dependency(failure, decision),
+                    slow_down=_slow_down(context.policy, error),
+                )
+            )
         if veto and isinstance(decision, Again):
             decision = veto(decision) or decision
         context.asked = None
@@ -200,6 +207,14 @@ class Attempts:
     def _job(self) -> str:
         context = self.context
         return one_line(context.task_name + (f"[{context.task_id}]" if context.task_id else ""), 600)
+
+
+def _slow_down(policy: RetryPolicy, error: BaseException) -> float | None:
+    with suppress(Exception):
+        if policy.rate and (response := response_behind(error)):
+            wanted = min(retry_after(response, time.time()), policy.max_retry_after) * policy.retry_after
+            return wanted if wanted or response.status == 429 else None
+    return None
 
 
 def _counts_against_the_dependency(failure: Failure, decision: Decision) -> bool | None:

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from celery_retrykit.execution import leftovers, workflow
 from celery_retrykit.execution.job import Job
-from celery_retrykit.execution.outcomes import Outcome, Retrying, RowChange
-from celery_retrykit.jobs import discards, rows
+from celery_retrykit.execution.outcomes import Outcome, Retrying, RowChange, Succeeded
+from celery_retrykit.jobs import discards, evidence, rows
+from celery_retrykit.jobs.describing import label_of
 from celery_retrykit.jobs.feedback import report_first_attempt
 from celery_retrykit.jobs.sending import Outgoing, notice_for
 from celery_retrykit.log import warn_rarely
@@ -24,6 +25,13 @@ def carry_out(job: Job, outcome: Outcome) -> Iterator[None]:
     """
     mode, row, outgoing = job.mode, outcome.row, outcome.next
     report_first_attempt(job.runtime, outcome.batch, outcome.error)
+    if (
+        job.policy.auto_requeue
+        and mode.in_worker
+        and isinstance(outcome, Succeeded)
+        and outcome.error is None
+    ):
+        evidence.note_success(job.runtime, job.task.name, label_of(job.runtime, job.envelope))
     if outgoing and isinstance(outcome, Retrying) and _is_discarded(job, outgoing):
         outgoing = notice_for(outgoing.envelope)
     elif outgoing and mode.send and isinstance(outcome, Retrying) and not outcome.signal:

@@ -9,7 +9,9 @@ from celery import Task
 
 from celery_retrykit.execution.celery_options import equivalent, options_of
 from celery_retrykit.jobs.signatures import is_celerys_own, is_retry_task, own_policy
+from celery_retrykit.log import warn_rarely
 from celery_retrykit.policy.errors import PolicyError
+from celery_retrykit.policy.registry import Overrides, Registry
 from celery_retrykit.policy.retry_policy import RetryPolicy
 from celery_retrykit.settings import Settings, get_settings, matches
 
@@ -31,9 +33,19 @@ class Cover:
 
     @property
     def policy(self) -> RetryPolicy:
+        return self.policy_in(self.settings.registry)
+
+    def policy_under(self, overrides: Overrides) -> RetryPolicy:
+        try:
+            return self.policy_in(self.settings.registry.under(overrides))
+        except PolicyError as error:  # the settings have changed since
+            warn_rarely("An override no longer fits its policy, and is ignored", error)
+            return self.policy
+
+    def policy_in(self, registry: Registry) -> RetryPolicy:
         if not self.has_policy:
             return self._by_own_options
-        policy = self.settings.registry.for_task(self.task.name, own_policy(self.task))
+        policy = registry.for_task(self.task.name, own_policy(self.task))
         return policy if self.is_plain or self.task.acks_late else policy.model_copy(update=_ONCE)
 
     @cached_property

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from celery.exceptions import Ignore, Reject, Retry, WorkerLostError
 
 from celery_retrykit.capture import capture, drop_our_frames, rebuild
-from celery_retrykit.execution import admission, leftovers, workflow
+from celery_retrykit.execution import admission, leftovers, pausing, workflow
 from celery_retrykit.execution.attempts import Attempts, Mask
 from celery_retrykit.execution.job import Job
 from celery_retrykit.execution.outcomes import (
@@ -85,6 +85,8 @@ class Executor:
         if isinstance(header.work, ResultToReport):
             return None
         self._obstacle = self._known_failure()
+        if job.pauses and self._obstacle is None and (paused := pausing.hold_if_paused(job)):
+            return paused
         if self._obstacle is None and job.policy.has_guards:
             gate, answer = admission.pass_guards(job, self.context, self.attempts.listeners)
             if gate:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -15,11 +16,12 @@ from celery_retrykit.jobs.outbox import Letter
 from celery_retrykit.jobs.sending import Outgoing
 from celery_retrykit.jobs.signatures import is_retry_task
 from celery_retrykit.messages.envelope import Envelope
-from celery_retrykit.messages.header import Header, load_state
+from celery_retrykit.messages.header import Header, Paused, load_state
 from celery_retrykit.policy.errors import blame
 from celery_retrykit.policy.references import load_function
 from celery_retrykit.policy.retry_policy import RetryContext, RetryPolicy
 from celery_retrykit.runtime import Runtime
+from celery_retrykit.stores.orders import Pause
 
 Arguments = tuple[list[Any], dict[str, Any]]
 
@@ -58,6 +60,8 @@ class Job:
     lost_runs: int = 0
     #: No further run may follow, whatever the policy allows.
     is_last_run: bool = False
+    #: Those that its worker knows of, whichever tasks they are for.
+    pauses: tuple[Pause, ...] = ()
     #: In eager mode, arguments that have no encoding are passed on as they are.
     unencoded: Arguments | None = None
 
@@ -65,7 +69,13 @@ class Job:
     def of(cls, runtime: Runtime, task: Task, envelope: Envelope, mode: Mode) -> "Job":
         cover, header = cover_of(task, runtime.settings), envelope.header()
         header.is_plain = cover.is_plain
-        return cls(runtime, task, cover, envelope, header, cover.policy, mode)
+        if not mode.in_worker:
+            return cls(runtime, task, cover, envelope, header, cover.policy, mode)
+        if header.pause:
+            envelope, header = _after_a_pause(envelope, header, header.pause)
+        orders = runtime.board.current()
+        policy = cover.policy_under(orders.changes) if orders.overrides else cover.policy
+        return cls(runtime, task, cover, envelope, header, policy, mode, pauses=orders.pauses)
 
     def now(self) -> float:
         return time.time() + self.skipped
@@ -91,6 +101,7 @@ class Job:
         context = RetryContext(self.policy, self.task.name, header.started or now)
         context.task_id, context.attempt = self.envelope.task_id, self.envelope.attempt
         context.expires = None if self.cover.is_as_stock else self.envelope.time_in("expires")
+        context.paused = header.paused
         context.state = load_state(header.state)
         context.crashes, context.rule_counts = header.crashes, header.rule_counts
         context.previous_wait, context.history, context.host = (
@@ -136,6 +147,18 @@ class Job:
             is_drained=False,
             work=None,
         )
+
+
+def _after_a_pause(envelope: Envelope, header: Header, pause: Paused) -> tuple[Envelope, Header]:
+    """Each of the job's clocks has stood still meanwhile."""
+    seconds = max(time.time() - pause.since, 0)
+    header = header.but(
+        pause=None,
+        paused=header.paused + seconds * (header.started is not None),
+        held_since=header.held_since and header.held_since + seconds,
+    )
+    expires = pause.expires and datetime.fromtimestamp(pause.expires + seconds, UTC).isoformat()
+    return envelope.with_headers(header, expires=expires), header
 
 
 def handler_of(task: Task, name: str) -> Callable[..., Any] | None:

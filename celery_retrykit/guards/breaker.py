@@ -105,9 +105,15 @@ function op.report()
     remember()
     if a.outcome == '1' or #change > 0 then list() end
   end
+  local woken = {}
+  if state == 'closed' and a.outcome == '0' and queued() > 0 then
+    -- Each success earns the release of more. The first ones are sent by this worker, with no wait for a dispatcher.
+    woken = wake(#change > 0 and 10 or 4)
+    redis.call('HINCRBY', data, 'released', #woken)
+  end
   if #change > 0 or state == 'half_open' then set_timer(0) end
   local shut_for = is_shut() and (get('forced') and 1e9 or get('until') - now) or 0
-  return {'ok', num(shut_for), {}, change}
+  return {'ok', num(shut_for), #change > 0 and woken or {}, change}
 end
 
 function op.renew()
@@ -117,7 +123,7 @@ end
 
 function op.tick()
   if state == 'closed' then
-    -- Ten jobs at first, and then as many again in each second as in all those before it.
+    -- Whatever they report: ten jobs at first, and then as many again in each second as in all those before it.
     local released = tonumber(get('released') or 0)
     local ramp = math.max(now - epoch(), 0)
     local count = math.min(math.floor(10 * 2 ^ math.min(ramp, 30)) - released, 1000, 10 + released)

@@ -47,6 +47,18 @@ class Gate:
                 return stopped
         return None
 
+    @property
+    def turn_in(self) -> float:
+        """The seconds to wait after an `enter` that has worked, before `resume` is called."""
+        return self.guards[-1].turn_in if self.guards else 0.0
+
+    def resume(self, hold: HowToHold | None = None) -> Refusal | AlreadyDone | None:
+        last = self.guards[-1]
+        last.turn_in = 0.0
+        if stopped := None if last.is_still_its_turn() else last.enter(False, hold):
+            self.leave()
+        return stopped
+
     def leave(self, departure: Departure = _SAYS_NOTHING) -> None:
         for guard in reversed(self.guards):
             guard.leave(departure)

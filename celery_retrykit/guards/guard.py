@@ -18,7 +18,7 @@ Spec = TypeVar("Spec", bound=GuardSpec)
 HowToHold = Callable[["Guard[Any]", float], Hold | None]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Applicant:
     """The job that asks for permits."""
 
@@ -27,6 +27,10 @@ class Applicant:
     parking_key: str | None = None
     #: Sends on the jobs that a guard has just woken.
     hurry: Callable[[tuple[str, ...]], None] = lambda _: None
+    #: Its place in the guards' queues, if it has been held.
+    ticket: float | None = None
+    #: The seconds for which it can wait where it is.
+    may_wait: float = 0.0
     #: Names the job's permits.
     holder: str = field(default_factory=lambda: uuid4().hex)
 
@@ -57,6 +61,8 @@ class Departure:
     result: Callable[[], bytes] | None = None
     #: Runs a function once the attempt's work is final, which for a durable call is its caller's commit.
     when_final: Callable[[Callable[[], None]], None] = lambda action: action()
+    #: The seconds that a server has asked for with Retry-After, or zero for a 429 without one.
+    slow_down: float | None = None
 
 
 class Guard(Generic[Spec]):
@@ -73,6 +79,10 @@ class Guard(Generic[Spec]):
     is_shared: ClassVar[bool] = False
     #: It does more than make a job wait, so it also applies where waits are skipped.
     applies_eagerly: ClassVar[bool] = False
+    #: The name of the set that has its timers.
+    timers: ClassVar[str] = "timers"
+    #: The job has its permit, and is to wait for so many seconds before it starts.
+    turn_in = 0.0
 
     def __init__(
         self,
@@ -118,6 +128,10 @@ class Guard(Generic[Spec]):
     def admitted(self, answer: Answer) -> AlreadyDone | None:
         """Take note of the script's consent."""
         return None
+
+    def is_still_its_turn(self) -> bool:
+        """Asked after `turn_in`."""
+        return True
 
     def leave(self, departure: Departure) -> None:
         """Give the permit back, if the job has one."""

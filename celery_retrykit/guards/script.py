@@ -53,8 +53,8 @@ local function timer(at)
     redis.call('ZREM', timers, a.id)
   end
 end
--- Makes up to `count` held jobs due, oldest first, and returns their keys.
-local function wake(count)
+-- Makes up to `count` held jobs due, now or `at` that time, oldest first, and returns their keys.
+local function wake(count, at)
   local woken = {}
   while #woken < count do
     local key = redis.call('ZPOPMIN', queue)[1]
@@ -63,7 +63,7 @@ local function wake(count)
     if redis.call('ZSCORE', due, key) and string.find(redis.call('HGET', labels, key) or '', a.id, 1, true) then
       woken[#woken + 1] = key
       redis.call('ZREM', held, key)
-      wait_until(key, now - 0.01 + #woken / 1000000)
+      wait_until(key, at or now - 0.01 + #woken / 1000000)
     end
   end
   return woken
@@ -125,10 +125,10 @@ class GuardState(Protocol):
 class Script:
     """A guard's state in Redis. `lua` defines the functions of `op`, which return {word, detail, woken, change}."""
 
-    def __init__(self, lua: str, parking: RedisParking, prefix: str) -> None:
+    def __init__(self, lua: str, parking: RedisParking, prefix: str, timers: str) -> None:
         self.client, self.parking_keys = parking.client, parking.redis_keys
         self.prefix = f"{prefix}:guard:{GUARD_FORMAT}"
-        self.timers, self.index = f"{self.prefix}:timers", f"{self.prefix}:breakers"
+        self.timers, self.index = f"{self.prefix}:{timers}", f"{self.prefix}:breakers"
         self.by_state, self.entries = f"{self.index}:by-state", f"{self.index}:entries"
         self.known = f"{self.index}:keys"
         self._script = self.client.register_script(f"{_PRELUDE}{lua}\nreturn op[a.op]()")

@@ -49,6 +49,7 @@ class Call:
     skipped = 0.0
     ending: tuple[Stop, Failure] | None = None
     gate: Gate | None = None
+    turn_in = 0.0
 
     def __init__(
         self, plan: Plan, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -83,17 +84,33 @@ class Call:
     def _guard(self, signature: inspect.Signature) -> None:
         runtime, policy = get_runtime(), self.plan.policy
         policy.check_keys(signature)
-        states, applicant = runtime.guards or runtime.local_guards, Applicant(self.attempts.listeners)
+        states, self.applicant = runtime.guards or runtime.local_guards, Applicant(self.attempts.listeners)
         redactor = runtime.settings.redactor(policy.redact)
-        self.gate = Gate(self.context, states, applicant, redactor, signature, self.args, self.kwargs)
+        self.gate = Gate(self.context, states, self.applicant, redactor, signature, self.args, self.kwargs)
         self.attempts.guard_by(self.gate)
 
     def may_run(self) -> bool:
-        if self.gate and not self.ending:
-            refusal = self.gate.enter(first=self.context.last_error is None)
+        """If so, and `turn_in` is set, it is to be asked again after that many seconds."""
+        if (gate := self.gate) and not self.ending:
+            self.applicant.may_wait = self._patience()
+            refusal = gate.resume() if self.turn_in else gate.enter(first=self.context.last_error is None)
             if isinstance(refusal, Refusal):
                 self._stop_at(refusal.guard)
+            self.turn_in = 0.0 if refusal else gate.turn_in
+            self.context.held += self.turn_in
+            if self.turn_in and skipped_waits:
+                skipped_waits[-1].append(self.turn_in)
+                self.turn_in = 0.0
         return self.ending is None
+
+    def _patience(self) -> float:
+        policy, context = self.plan.policy, self.context
+        limits = [
+            (policy.max_hold if "max_hold" in policy.model_fields_set else LONGEST_RETRY_AFTER) - context.held
+        ]
+        if policy.max_elapsed is not None:
+            limits.append(context.started + policy.max_elapsed - time.time())
+        return max(min(limits), 0)
 
     def returned(self, result: object) -> float | None:
         """None if the result is the call's answer. Otherwise, the seconds to sleep."""

@@ -54,6 +54,9 @@ class Retrier:
         call = Call(self._current_plan(), function, args, kwargs)
         try:
             while call.may_run():
+                if call.turn_in:
+                    await asyncio.sleep(call.turn_in)
+                    continue
                 try:
                     result = await function(*args, **kwargs)
                 except _FOR_THE_TASK:
@@ -74,6 +77,9 @@ class Retrier:
         call = Call(self._current_plan(), function, args, kwargs)
         try:
             while call.may_run():
+                if call.turn_in:
+                    time.sleep(call.turn_in)
+                    continue
                 try:
                     result = function(*args, **kwargs)
                 except _FOR_THE_TASK:

@@ -22,10 +22,11 @@ from celery_retrykit.jobs.signatures import (
 from celery_retrykit.log import warn_rarely
 from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
 from celery_retrykit.policy.guards import HEADER_LABEL, SHARED_BY_KEY
+from celery_retrykit.policy.retry_policy import RetryPolicy
 from celery_retrykit.redaction import MASK, UNNAMED, Redactor, by_name
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.failures import Row
-from celery_retrykit.stores.index import PART_LIMIT, About, path_of, term_of, text_of, words_in
+from celery_retrykit.stores.index import PART_LIMIT, About, facet, path_of, term_of, text_of, words_in
 from celery_retrykit.text import one_line
 
 #: The values nearest to the top are indexed.
@@ -40,7 +41,7 @@ def describe(
     runtime: Runtime, envelope: Envelope, error: str = "", trusted: bool = False, row: Row | None = None
 ) -> About:
     """Never raises. `trusted` is for a process that has decoded the message; `row` knows its task's parameters."""
-    words = [term_of(word) for word in words_in(f"{envelope.task_name} {error[:2000]}")[:_MOST_WORDS]]
+    words = [facet("word", word) for word in words_in(f"{envelope.task_name} {error[:2000]}")[:_MOST_WORDS]]
     host = one_line(envelope.header().host or host_in(error), PART_LIMIT)
     try:
         args, kwargs, _ = envelope.payload(trusted or may_open(runtime, envelope))
@@ -73,25 +74,43 @@ def preview_text(preview: str | None, redactor: Redactor, limit: int = 160) -> s
     return one_line(text if len(text) <= limit else f"{text[: limit - 3]}...", 4 * limit)
 
 
-def _label(
-    runtime: Runtime, envelope: Envelope, redactor: Redactor, args: list[Any], kwargs: dict[str, Any]
-) -> str | None:
-    """The policy's label or, failing that, the key of a guard."""
-    if (policy := policy_named(runtime, envelope.task_name)) is None:
-        return None
+def keys_of(
+    runtime: Runtime, policy: RetryPolicy, envelope: Envelope, args: list[Any], kwargs: dict[str, Any]
+) -> Iterator[tuple[object, str]]:
+    """The policy's label and then its guards' keys, each with the text that it has for this job."""
     task = runtime.task_named(envelope.task_name)
-    for key in (policy.label, *(spec.key for kind in SHARED_BY_KEY if (spec := getattr(policy, kind)))):
+    for key in filter(
+        None, (policy.label, *(spec.key for kind in SHARED_BY_KEY if (spec := getattr(policy, kind))))
+    ):
         try:
             if isinstance(key, str) and key.startswith(HEADER_LABEL):
                 key = key.removeprefix(HEADER_LABEL)
                 value = envelope.headers.get(key)
             else:
                 value = key_value(key, signature_of(task) if task else ANY_ARGUMENTS, args, kwargs)
-            if text := (key_text(value) or "").strip():
-                return shown_key(text, key, redactor.text, redactor)
+            text = (key_text(value) or "").strip()
         except Exception as error:
             warn_rarely("Cannot find a job's label; its guard's key or its error's host stands in", error)
-    return None
+            continue
+        if text:
+            yield key, text
+
+
+def label_of(runtime: Runtime, envelope: Envelope) -> str:
+    """Unmasked, and not for people. Empty if it has neither a label nor a guard's key, or cannot be opened here."""
+    with suppress(UnreadableMessage):
+        if policy := policy_named(runtime, envelope.task_name):
+            args, kwargs, _ = envelope.payload(may_open(runtime, envelope))
+            return next((text for _, text in keys_of(runtime, policy, envelope, args, kwargs)), "")
+    return ""
+
+
+def _label(
+    runtime: Runtime, envelope: Envelope, redactor: Redactor, args: list[Any], kwargs: dict[str, Any]
+) -> str | None:
+    policy = policy_named(runtime, envelope.task_name)
+    keys = keys_of(runtime, policy, envelope, args, kwargs) if policy else ()
+    return next((shown_key(text, key, redactor.text, redactor) for key, text in keys), None)
 
 
 def _members(value: Any) -> Mapping[Any, Any] | None:

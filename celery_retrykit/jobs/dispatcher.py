@@ -32,7 +32,7 @@ def dispatch_due(runtime: Runtime, store: ParkingStore, poll: float = POLL) -> f
     try:
         if jobs:
             _send_leased(runtime, store, jobs)
-        return 0 if jobs else poll
+        return 0 if jobs else store.rest(poll)
     except BrokerUnavailable as error:
         warn_rarely("The broker is down; parked jobs wait for it", error)
         return _AFTER_ERROR

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from celery_retrykit.log import error_line, warn_rarely
-from celery_retrykit.policy.http import response_of
+from celery_retrykit.policy.http import response_behind
 from celery_retrykit.runtime import Runtime
 
 
@@ -12,8 +12,7 @@ def report_first_attempt(runtime: Runtime, batch: str | None, error: BaseExcepti
         return
     outcome = "ok" if error is None else "failed"
     with suppress(Exception):
-        causes = (error, error.__cause__, error.__context__) if error else ()
-        if any((response := response_of(cause)) and response.status == 429 for cause in causes if cause):
+        if error and (response := response_behind(error)) and response.status == 429:
             outcome = "throttled"
     try:
         runtime.batches.count_first_attempt(batch, outcome, error_line(error) if error else "")

@@ -15,7 +15,7 @@ from celery_retrykit.messages.codec import Codec
 from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
 from celery_retrykit.messages.header import Header, tie
 from celery_retrykit.messages.work import Report, ResultToReport
-from celery_retrykit.policy.guards import GUARDS
+from celery_retrykit.policy.guards import HOLDERS
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.failures import Row
 from celery_retrykit.stores.index import SHORTEST_PREFIX, About, facet, id_facet
@@ -35,6 +35,8 @@ class Outgoing:
     why: str = "retry"
     #: Called once the broker or a parking store has the message.
     when_kept: Callable[[], object] | None = None
+    #: In place of its queue's.
+    lane: str = ""
 
     @property
     def wait(self) -> float:
@@ -47,7 +49,7 @@ class Outgoing:
             task_id=one_line(envelope.task_id, 255),
             task_name=one_line(envelope.task_name, 255),
             why=self.why,
-            lane=digest(envelope.route.queue)[:8],
+            lane=self.lane or digest(envelope.route.queue)[:8],
             message=codec.dump(envelope),
             since=time.time(),
             about=about,
@@ -72,7 +74,7 @@ def describe_parked(runtime: Runtime, envelope: Envelope, why: str) -> About:
 
 
 def state_of(why: str) -> str:
-    return "held" if why.startswith(GUARDS) else why
+    return "held" if why.startswith(HOLDERS) else why
 
 
 def parking_key(header: Header) -> str:

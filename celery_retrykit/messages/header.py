@@ -25,6 +25,12 @@ class UniqueKey(HeaderPart):
     ttl: float
 
 
+class Paused(HeaderPart):
+    since: float
+    #: The message's own, which it must not have while it is paused.
+    expires: float | None = None
+
+
 class Header(HeaderPart):
     v: int = HEADER_FORMAT
     job: Annotated[str, Field(pattern=r"^[0-9A-Za-z]{1,32}$", default_factory=lambda: uuid4().hex)]
@@ -37,6 +43,10 @@ class Header(HeaderPart):
     crashes: int = 0
     held: float = 0.0
     held_since: float | None = None
+    #: Set while a pause holds the job.
+    pause: Paused | None = None
+    #: The seconds for which pauses have held it since its first attempt.
+    paused: float = 0.0
     #: The job's place in the queues of guards, until it has run.
     ticket: float | None = None
     previous_wait: float = 0.0

@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 from celery_retrykit.runtime import Runtime
 
+#: Parked jobs that are overdue by more than this are late.
+LATE = 30.0
+
 
 class Backlog(NamedTuple):
     #: Parked until their next run.
     waiting: int
-    #: Parked until a guard releases them.
+    #: Parked until a guard or a resume releases them.
     held: int
     #: The seconds by which the longest due job is overdue.
     lateness: float
@@ -17,9 +20,14 @@ class Backlog(NamedTuple):
 
 def measure_backlog(runtime: Runtime) -> Backlog:
     held = runtime.redis_parking.count_held() if runtime.redis_parking else 0
+    held += sum(jobs for store in runtime.parking for jobs in store.paused().values())
+    waiting = max(sum(store.count() for store in runtime.parking) - held, 0)
+    return Backlog(waiting, held, measure_lateness(runtime))
+
+
+def measure_lateness(runtime: Runtime) -> float:
     soonest = [job.due for store in runtime.parking if (job := next(store.waiting(), None))]
-    lateness = max([0.0, *(time.time() - due for due in soonest)])
-    return Backlog(max(sum(store.count() for store in runtime.parking) - held, 0), held, lateness)
+    return max([0.0, *(time.time() - due for due in soonest)])
 
 
 class Unsent(NamedTuple):

@@ -11,6 +11,7 @@ from uuid import uuid4
 
 from celery_retrykit.log import logger
 from celery_retrykit.operations import activity, pacing
+from celery_retrykit.operations.backlog import measure_backlog
 from celery_retrykit.operations.errors import RequeueError
 from celery_retrykit.operations.queues import check_queue
 from celery_retrykit.operations.readiness import broker_trouble
@@ -153,6 +154,9 @@ def _step(runtime: Runtime, before: Batch) -> float:
         store.save(replace(before, note=note, stalled_since=None, next_at=started + _IDLE))
         return started + _IDLE
     batch, count = pacing.plan(replace(before, note=""), started)
+    if batch.status == BatchStatus.PAUSED and batch.stalled_since and measure_backlog(runtime).held:
+        # A pause or a guard may have its jobs, and then they report once they are released.
+        batch, count = pacing.plan(replace(before, note="", stalled_since=None), started)
     if not count:
         _wait(runtime, before, batch)
         return started + _LOOK_AGAIN

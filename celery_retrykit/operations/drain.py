@@ -9,7 +9,7 @@ from celery_retrykit.log import error_line, logger
 from celery_retrykit.messages.brokers.base import Unroutable
 from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
 from celery_retrykit.messages.work import RowToWrite
-from celery_retrykit.policy.guards import GUARDS
+from celery_retrykit.policy.guards import HOLDERS
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.parking import Parked, ParkingStore
 
@@ -54,7 +54,7 @@ def _hand_back(runtime: Runtime, store: ParkingStore, job: Parked, drained: Drai
     try:
         # A held job is due when it would give up. With no guard left to ask, it runs now.
         obstacle = _send(
-            runtime, runtime.codec.load(job.message), wait * (not job.why.startswith(GUARDS)), drained
+            runtime, runtime.codec.load(job.message), wait * (not job.why.startswith(HOLDERS)), drained
         )
     except (UnreadableMessage, Unroutable) as error:
         obstacle = error_line(error)

@@ -65,7 +65,7 @@ def _word(typed: str, secret: str, whole: Wanted | None) -> Word:
     exact = [Wanted.value(each, secret) for each in dict.fromkeys((typed, text))]
     if named := _NAMED.fullmatch(text):
         exact.append(Wanted.argument(named[1], named[2].strip("'"), secret))
-    pieces = [] if named else [Wanted.word(piece, secret) for piece in words_in(text)[:_MOST_WORDS]]
+    pieces = [] if named else [Wanted.word(piece) for piece in words_in(text)[:_MOST_WORDS]]
     return Word(text, (*exact, *filter(None, [whole])), tuple(pieces))
 
 

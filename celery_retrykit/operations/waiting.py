@@ -20,7 +20,7 @@ from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
 from celery_retrykit.messages.work import Ending
 from celery_retrykit.operations import activity
 from celery_retrykit.policy.decision import Reason
-from celery_retrykit.policy.guards import GUARDS
+from celery_retrykit.policy.guards import HOLDERS
 from celery_retrykit.runtime import Runtime, get_runtime
 from celery_retrykit.stores.failures import CANCELLED, Status
 from celery_retrykit.stores.parking import Parked, ParkingStore
@@ -48,7 +48,7 @@ class WaitingJob:
 
     @property
     def is_held(self) -> bool:
-        return self.why.startswith(GUARDS)
+        return self.why.startswith(HOLDERS)
 
     def run_now(self, by: str = "") -> bool:
         """Make the job due. False if the wait that this stands for is over."""

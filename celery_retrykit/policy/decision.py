@@ -133,7 +133,7 @@ class _Case:
             return Stop(Reason.HELD_TOO_LONG)
         if context.expires is not None and due > context.expires:
             return Stop(Reason.EXPIRED)
-        if policy.max_elapsed is not None and due - context.started > policy.max_elapsed:
+        if policy.max_elapsed is not None and due - context.started - context.paused > policy.max_elapsed:
             return Stop(Reason.CRASHED if self.failure.crashed else Reason.EXHAUSTED)
         return decision
 

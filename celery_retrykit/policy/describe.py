@@ -87,6 +87,11 @@ def _guards(policy: RetryPolicy) -> Iterator[str]:
             f"once it has seen {breaker.calls_needed}. It holds jobs for {in_words(breaker.open_for)}, "
             f"and then tries {breaker.probes}"
         )
+    if rate := policy.rate:
+        yield (
+            f"Rate{scope(rate)}: at most {rate.limit} over all workers"
+            + f", in bursts of {rate.burst:,}" * (rate.burst > 1)
+        )
     if budget := policy.budget:
         yield (
             f"Budget{scope(budget)}: retries stay within {budget.ratio:.0%} of the first attempts, "
@@ -157,6 +162,11 @@ def _rest(policy: RetryPolicy) -> Iterator[str]:
         key = "its arguments" if unique.key is None else _name(unique.key)
         second = "is dropped" if unique.on_conflict == "drop" else "replaces one that waits for its countdown"
         yield f"is unique by {key} for up to {in_words(unique.ttl)}, and a second send {second}"
+    if auto := policy.auto_requeue:
+        yield (
+            f"is requeued by itself once its cause has gone, for {in_words(auto.within)}, "
+            f"up to {auto.times} time{'s' * (auto.times > 1)} and at {auto.rate:g} a second"
+        )
     if policy.label:
         yield f"incidents are split by {_name(policy.label)}"
 

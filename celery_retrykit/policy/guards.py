@@ -1,22 +1,25 @@
-"""What a policy says about uniqueness and the four guards, which are in celery_retrykit.guards."""
+"""What a policy says about uniqueness and the guards, which are in celery_retrykit.guards."""
 
 import inspect
+import re
+from contextlib import suppress
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from celery_retrykit.policy.durations import Duration
+from celery_retrykit.policy.durations import Duration, to_seconds
 from celery_retrykit.policy.errors import PolicyError, blame, brief, suggest
 from celery_retrykit.policy.model import Count, Model, Name, NotBool, one_of
 from celery_retrykit.policy.references import Function, load_function
 
-GUARDS = ("idempotency", "concurrency", "breaker", "budget")
-
+GUARDS = ("idempotency", "concurrency", "breaker", "budget", "rate")
+#: What the `why` of a held job starts with.
+HOLDERS = (*GUARDS, "pause")
 #: The fields of a policy that have a `key`.
 KEYED = (*GUARDS, "unique")
 
 #: The guards whose key says whom a job is for, and not which job it is.
-SHARED_BY_KEY = ("breaker", "concurrency", "budget")
+SHARED_BY_KEY = ("breaker", "rate", "concurrency", "budget")
 #: Starts a `label` that names a header.
 HEADER_LABEL = "header:"
 
@@ -87,6 +90,43 @@ class BudgetSpec(GuardSpec):
 
 class ConcurrencySpec(GuardSpec):
     limit: Count
+
+
+_RATE = re.compile(r"(\d{1,3}(?:[,_]\d{3})+|\d{1,9}(?:\.\d{1,9})?) ?(?:/|per ) ?(.{1,30})")
+
+
+def count_and_period(rate: object) -> tuple[float, float]:
+    found = _RATE.fullmatch(" ".join(str(rate).lower().split()))
+    with suppress(PolicyError):
+        if found and any(map(str.isalpha, period := found[2])):
+            count = float(re.sub("[,_]", "", found[1]))
+            seconds = to_seconds(period if period[0].isdigit() else f"1{period}")
+            if count > 0 and seconds > 0 and 1 / 86400 / 366 <= count / seconds <= 100_000:
+                return count, seconds
+    raise PolicyError(
+        f"{brief(rate)} is not a rate. Write one such as '20/s', '600/m', '10000/d' or '5/10s'."
+    )
+
+
+def _to_rate(value: object) -> str:
+    count_and_period(value)
+    return str(value).strip()
+
+
+class RateSpec(GuardSpec):
+    limit: Annotated[str, BeforeValidator(_to_rate)]
+    burst: Annotated[Count, Field(le=1_000_000)] = 1
+
+
+def as_rate_fields(value: object) -> object:
+    """`"20/s"` stands for `{"limit": "20/s"}`."""
+    return {"limit": value} if isinstance(value, str | int | float) and not isinstance(value, bool) else value
+
+
+class AutoRequeueSpec(Model):
+    within: Annotated[Duration, Field(gt=0)] = 3 * 86400.0
+    times: Annotated[Count, Field(le=100)] = 3
+    rate: Annotated[float, Field(ge=0.001, le=10_000), NotBool] = 10.0
 
 
 class IdempotencySpec(GuardSpec):

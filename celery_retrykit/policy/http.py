@@ -55,6 +55,12 @@ def response_of(error: BaseException) -> Response | None:
     return Response(int(status), headers) if isinstance(status, int) and 100 <= status <= 599 else None
 
 
+def response_behind(error: BaseException) -> Response | None:
+    """Of the error, or of the one that it was raised from."""
+    causes = filter(None, (error, error.__cause__, error.__context__))
+    return next(filter(None, map(response_of, causes)), None)
+
+
 def retry_after(response: Response, now: float) -> float:
     """The seconds that the server asked for. Zero if it asked for none, or for nonsense."""
     waits = [

@@ -35,7 +35,7 @@ class Progress:
 
     # The counters that decisions read.
     crashes = 0
-    held = 0.0
+    held = paused = 0.0
     previous_wait = 0.0
     rule_counts: tuple[int, ...] = ()
     expires: float | None = None

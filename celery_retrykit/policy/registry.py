@@ -5,14 +5,17 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
-from celery_retrykit.policy.backoff import Backoff, kind_of
+from celery_retrykit.policy.backoff import Backoff, kind_of, to_backoff
 from celery_retrykit.policy.errors import PolicyError, blame, brief, suggest
-from celery_retrykit.policy.guards import UniqueSpec
+from celery_retrykit.policy.guards import UniqueSpec, as_rate_fields
 from celery_retrykit.policy.model import Model, keywords
 from celery_retrykit.policy.retry_policy import WORKER_ONLY, RetryPolicy
 
 #: A policy's name, its fields, or the policy itself.
 PolicyLike = str | Mapping[str, Any] | RetryPolicy
+
+#: By the name of a policy or of a task, the fields that are changed.
+Overrides = Mapping[str, Mapping[str, Any]]
 
 DEFAULT = "default"
 
@@ -20,12 +23,20 @@ DEFAULT = "default"
 class Registry:
     """Builds policies from the POLICIES and TASKS settings. What it returns has its paths loaded."""
 
-    def __init__(self, policies: Mapping[str, Any], tasks: Mapping[str, PolicyLike]) -> None:
+    def __init__(
+        self, policies: Mapping[str, Any], tasks: Mapping[str, PolicyLike], overrides: Overrides | None = None
+    ) -> None:
         self.policies = {DEFAULT: {}, **policies}
-        self.tasks = tasks
+        self.tasks, self.overrides = tasks, overrides or {}
+        self._live: Registry | None = None
         self._named: dict[str, RetryPolicy] = {}
         self._unique: dict[str, tuple[object, UniqueSpec | None]] = {}
         self._by_task: dict[str, tuple[object, RetryPolicy]] = {}
+
+    def under(self, overrides: Overrides) -> "Registry":
+        if self._live is None or self._live.overrides != overrides:
+            self._live = Registry(self.policies, self.tasks, overrides)
+        return self._live
 
     def named(self, name: str) -> RetryPolicy:
         if name not in self._named:
@@ -52,7 +63,10 @@ class Registry:
         cached = self._by_task.get(task_name)
         if cached is None or cached[0] is not own:
             with blame(f"Task {task_name!r}"):
-                cached = self._by_task[task_name] = own, self.resolve(self.choice_for(task_name, own))
+                choice = self.choice_for(task_name, own)
+                if task_name in self.overrides and task_name not in self.policies:
+                    choice = {"extends": None, **self._overridden(task_name, self._fields(choice, (), False))}
+                cached = self._by_task[task_name] = own, self.resolve(choice)
         return cached[1]
 
     def unique_for(self, task_name: str, own: PolicyLike | None) -> UniqueSpec | None:
@@ -103,7 +117,7 @@ class Registry:
             if name not in self.policies:
                 raise PolicyError(f"no policy is named {brief(name)}. {suggest(name, self.policies)}")
             with blame(f"Policy {name!r}"):
-                return self._fields(self.policies[name], (*trail, name), inline)
+                return self._overridden(name, self._fields(self.policies[name], (*trail, name), inline))
         if not isinstance(policy, Mapping):
             raise PolicyError(
                 f"{brief(policy)} is not a policy. Give a name, or a dict such as {{'max_attempts': 3}}."
@@ -117,10 +131,22 @@ class Registry:
             inherited = self._fields(parent, trail, inline)
         if inline and implied:
             inherited = {key: value for key, value in inherited.items() if key not in WORKER_ONLY}
-        return inherited | {key: _merged(key, inherited.get(key), value) for key, value in own.items()}
+        return _over(inherited, own)
+
+    def _overridden(self, name: str, fields: dict[str, Any]) -> dict[str, Any]:
+        changes = self.overrides.get(name, {})
+        if "backoff" in changes and "backoff" in fields:  # so that `30` and its dict take the same change
+            fields = fields | {"backoff": to_backoff(fields["backoff"])}
+        return _over(fields, changes)
+
+
+def _over(inherited: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    return inherited | {key: _merged(key, inherited.get(key), value) for key, value in own.items()}
 
 
 def _merged(key: str, inherited: object, own: object) -> object:
+    if key == "rate":
+        inherited, own = as_rate_fields(inherited), as_rate_fields(own)
     if isinstance(inherited, Backoff):
         inherited = {"type": inherited.kind, **inherited.written()}
     elif isinstance(inherited, Model):

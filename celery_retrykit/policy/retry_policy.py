@@ -5,7 +5,7 @@ from inspect import Signature
 from itertools import count, islice
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
 from celery_retrykit.policy.backoff import AnyBackoff, BackoffLike, Exponential
 from celery_retrykit.policy.durations import Duration, DurationLike
@@ -13,12 +13,15 @@ from celery_retrykit.policy.errors import PolicyError, blame, brief
 from celery_retrykit.policy.guards import (
     GUARDS,
     KEYED,
+    AutoRequeueSpec,
     BreakerSpec,
     BudgetSpec,
     ConcurrencySpec,
     IdempotencySpec,
+    RateSpec,
     Switch,
     UniqueSpec,
+    as_rate_fields,
     check_key,
     load_label,
 )
@@ -48,6 +51,7 @@ WORKER_ONLY = (
     "idempotency",
     "unique",
     "label",
+    "auto_requeue",
 )
 
 _RuleLike = Rule | Mapping[str, Any]
@@ -90,7 +94,9 @@ class RetryPolicy(Model):
     budget: Annotated[BudgetSpec | None, Switch] = None
     concurrency: Annotated[ConcurrencySpec | None, Switch] = None
     idempotency: Annotated[IdempotencySpec | None, Switch] = None
+    rate: Annotated[RateSpec | None, BeforeValidator(as_rate_fields), Switch] = None
     unique: Annotated[UniqueSpec | None, Switch] = None
+    auto_requeue: Annotated[AutoRequeueSpec | None, Switch] = None
     label: Function = None
     listeners: Listeners = ()
     redact: Names = ()
@@ -123,7 +129,9 @@ class RetryPolicy(Model):
             budget: BudgetSpec | _GuardLike = None,
             concurrency: ConcurrencySpec | _GuardLike = None,
             idempotency: IdempotencySpec | _GuardLike = None,
+            rate: RateSpec | str | _GuardLike = None,
             unique: UniqueSpec | _GuardLike = None,
+            auto_requeue: AutoRequeueSpec | _GuardLike = None,
             label: str | Callable[..., object] | None = None,
             listeners: object = (),
             redact: str | Iterable[str] = (),
@@ -134,6 +142,8 @@ class RetryPolicy(Model):
         if key == "max_retries":
             total = value + 1 if isinstance(value, int) else value
             return f"Use max_attempts, which counts the first run too, so is one more: {brief(total)}."
+        if key == "rate_limit":
+            return "That is Celery's limit for each worker; 'rate' is one for all of them."
         if key in _CELERY_NAMES:
             return f"That is Celery's name; use {_CELERY_NAMES[key]!r}."
         if key in ("jitter", "initial", "multiplier", "delay"):
@@ -149,8 +159,9 @@ class RetryPolicy(Model):
         for cls in self.never_retry_on:
             if cls in self.retry_on:
                 raise PolicyError(f"{brief(cls)} is in retry_on too. Keep it in one list.", "never_retry_on")
-        if self.hold_chord and self.on_give_up == "discard":
-            raise PolicyError("needs a row to requeue, so on_give_up must be 'store'.", "hold_chord")
+        for key in ("hold_chord", "auto_requeue") if self.on_give_up == "discard" else ():
+            if getattr(self, key):
+                raise PolicyError("needs a row to requeue, so on_give_up must be 'store'.", key)
         return self
 
     @property

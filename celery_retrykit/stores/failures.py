@@ -1,11 +1,12 @@
 """The failure store: one row for each job that gave up."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
 from fnmatch import fnmatchcase
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from celery_retrykit.stores.index import About, Wanted
 
@@ -95,6 +96,9 @@ class RowFilter:
     error: str | None = None
     fingerprint: str | None = None
     statuses: tuple[str, ...] = ()
+    reasons: tuple[str, ...] = ()
+    #: Whole names.
+    tasks: tuple[str, ...] = ()
     failed_before: datetime | None = None
     failed_after: datetime | None = None
 
@@ -108,12 +112,32 @@ class RowFilter:
             and (self.error is None or any(self.error.lower() in text for text in texts))
             and self.fingerprint in (None, row.fingerprint)
             and (not self.statuses or row.status in self.statuses)
+            and (not self.reasons or row.reason in self.reasons)
+            and (not self.tasks or row.task_name in self.tasks)
             and (self.failed_before is None or row.failed_at < self.failed_before)
             and (self.failed_after is None or row.failed_at >= self.failed_after)
         )
 
     def _has_id(self, id_: str) -> bool:
         return id_ in self.ids or id_.startswith(self.prefixes)
+
+
+class Group(NamedTuple):
+    """Rows that have the same cause and status and, where that is asked for, the same part."""
+
+    fingerprint: str
+    status: str
+    part: str | None
+    jobs: int
+    first: datetime
+    last: datetime
+
+
+def grouped(rows: Iterable[Row], by_part: bool) -> list[Group]:
+    times: defaultdict[tuple[str, str, str | None], list[datetime]] = defaultdict(list)
+    for row in rows:
+        times[row.fingerprint, row.status, row.part if by_part else None].append(row.failed_at)
+    return [Group(*alike, len(each), min(each), max(each)) for alike, each in times.items()]
 
 
 class FailureStore(Protocol):
@@ -130,6 +154,11 @@ class FailureStore(Protocol):
 
     def find(self, where: RowFilter) -> Iterator[Row]:
         """Newest failure first. Rows may be changed while this runs."""
+
+    def groups(self, where: RowFilter, by_part: bool) -> list[Group]:
+        """Of the rows that it admits. `where` has no `task` and no `error`."""
+
+    def newest(self, where: RowFilter) -> Row | None: ...
 
     def unsent(self, now: float, limit: int) -> list[str]:
         """The job ids of rows whose `send_at` has come."""

@@ -84,8 +84,8 @@ class Wanted:
 
     #: The digits that they start with.
     digits: str
-    #: The end of their path. "" stands for any argument, and None for any term at all.
-    name: str | None = None
+    #: The end of their path.
+    name: str = ""
     #: A regular expression for the paths that have become secret since they were indexed.
     secret: str = ""
 
@@ -94,8 +94,8 @@ class Wanted:
         return cls(term_of(text)[:_LENIENT], "", secret)
 
     @classmethod
-    def word(cls, text: str, secret: str = "") -> Self:
-        return cls(term_of(text)[:_LENIENT], None, secret)
+    def word(cls, text: str) -> Self:
+        return cls(facet("word", text))
 
     @classmethod
     def argument(cls, name: str, value: Any, secret: str = "") -> Self:
@@ -105,8 +105,6 @@ class Wanted:
         return any(self._admits(term[DIGITS:]) for term in terms if term.startswith(self.digits))
 
     def _admits(self, path: str) -> bool:
-        if not path:
-            return self.name is None
         is_secret = self.secret and re.search(self.secret, path)
         return not is_secret and (not self.name or f".{path}".endswith(f".{self.name}"))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import datetime
 
-from celery_retrykit.stores.failures import Row, RowFilter
+from celery_retrykit.stores.failures import Group, Row, RowFilter, grouped
 
 
 class MemoryFailures:
@@ -32,6 +32,12 @@ class MemoryFailures:
 
     def find(self, where: RowFilter) -> Iterator[Row]:
         return filter(where.admits, sorted(self._rows.values(), key=lambda row: row.failed_at, reverse=True))
+
+    def groups(self, where: RowFilter, by_part: bool) -> list[Group]:
+        return grouped(self.find(where), by_part)
+
+    def newest(self, where: RowFilter) -> Row | None:
+        return next(self.find(where), None)
 
     def unsent(self, now: float, limit: int) -> list[str]:
         rows = list(self._rows.values())

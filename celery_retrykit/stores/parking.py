@@ -1,5 +1,6 @@
 """The parking store, where long waits are spent, and the short-lived counters kept beside it."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -8,6 +9,8 @@ from uuid import uuid4
 from celery_retrykit.stores.index import About
 
 PARKED_FORMAT = 1
+#: The wait of a paused job: a hundred years.
+FOR_GOOD = 100 * 365 * 86400.0
 #: A lease takes no more than this, unless one message alone is larger.
 LEASE_BYTES = 4 * 2**20
 
@@ -31,10 +34,16 @@ class Parked:
     since: float | None = None
     #: The id of the guard in whose queue it stands.
     guard: str = ""
+    #: In listings: its guard has woken it.
+    is_released: bool = False
     #: None until the job is indexed, and for a leased one.
     about: About | None = field(default=None, repr=False)
     #: Differs each time that the key is parked, so that a slow dispatcher cannot remove the next wait.
     token: str = field(default_factory=lambda: uuid4().hex, repr=False)
+
+    @property
+    def is_for_good(self) -> bool:
+        return self.due > time.time() + FOR_GOOD / 2
 
 
 class ParkingStore(Protocol):
@@ -48,6 +57,15 @@ class ParkingStore(Protocol):
 
     def lease(self, limit: int, seconds: float, most_bytes: int = LEASE_BYTES) -> list[Parked]:
         """Lease up to `limit` due jobs. The lanes take turns, and in each the longest due comes first."""
+
+    def rest(self, poll: float) -> float:
+        """After a lease that found nothing: the seconds until one may find more, and at most `poll`."""
+
+    def paused(self, count: bool = True) -> dict[str, int]:
+        """By lane, how many jobs are parked for good. Without `count`, any number but zero may stand for it."""
+
+    def first_paused(self, lane: str, limit: int) -> list[str]:
+        """Their keys, in the order of their due times."""
 
     def claim(self, key: str, seconds: float) -> Parked | None:
         """Lease one job, due or not, unless someone holds its lease. Its `due` is as it was before."""

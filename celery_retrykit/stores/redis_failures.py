@@ -6,7 +6,7 @@ from datetime import datetime
 
 from pydantic import TypeAdapter
 
-from celery_retrykit.stores.failures import Row, RowFilter, Status
+from celery_retrykit.stores.failures import Group, Row, RowFilter, Status, grouped
 from celery_retrykit.stores.redis_client import Client
 
 _ROW = TypeAdapter(Row)
@@ -125,6 +125,12 @@ class RedisFailures:
         for job_id, entry in indexed.items():
             if not self.client.exists(self._row + job_id):
                 self.client.zrem(self._by_id, entry)
+
+    def groups(self, where: RowFilter, by_part: bool) -> list[Group]:
+        return grouped(self.find(where), by_part)
+
+    def newest(self, where: RowFilter) -> Row | None:
+        return next(self.find(where), None)
 
     def unsent(self, now: float, limit: int) -> list[str]:
         return [job_id.decode() for job_id in self.client.zrangebyscore(self._outbox, "-inf", now, 0, limit)]

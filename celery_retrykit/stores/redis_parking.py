@@ -1,13 +1,15 @@
 """Parked jobs in Redis. Each change is one script, on Redis's own clock."""
 
 import json
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from celery_retrykit.stores.index import DIGITS, About
-from celery_retrykit.stores.parking import LEASE_BYTES, PARKED_FORMAT, Parked
+from celery_retrykit.stores.orders import PAUSED_LANES
+from celery_retrykit.stores.parking import FOR_GOOD, LEASE_BYTES, PARKED_FORMAT, Parked
 from celery_retrykit.stores.redis_client import LUA_NOW, Client
 
 #: The keys of the store, after its prefix:
@@ -127,7 +129,9 @@ for turn = 1, #turns do
   end
 end
 longest_due(due)
-return jobs
+if #jobs > 0 then return jobs end
+local soonest = redis.call('ZRANGE', due, 0, 0, 'WITHSCORES')[2]
+return num((soonest or now + 60) - now)
 """
 )
 _CLAIM = (
@@ -194,6 +198,10 @@ def _job(key: bytes, due: bytes | float, label: bytes, message: bytes = b"", abo
     )
 
 
+def _for_good(lane: str) -> tuple[str, str]:
+    return f"[{lane}{time.time() + FOR_GOOD / 2:019.6f}", f"({lane}~"
+
+
 def _pairs(jobs: Sequence[Parked]) -> list[str]:
     return [part for job in jobs for part in (job.key, job.token)]
 
@@ -202,9 +210,18 @@ class RedisParking:
     def __init__(self, client: Client, prefix: str) -> None:
         self.client = client
         self.redis_keys = [f"{prefix}:{name}" for name in PARKING_KEYS]
-        self._due, _, self._names, self._labels, self._messages, self._held, _, self._abouts, self._terms = (
-            self.redis_keys
-        )
+        (
+            self._due,
+            _,
+            self._names,
+            self._labels,
+            self._messages,
+            self._held,
+            self._lanes,
+            self._abouts,
+            self._terms,
+        ) = self.redis_keys
+        self._next_in = 0.0
         self._scripts = {
             text: client.register_script(text)
             for text in (_PARK, _LEASE, _CLAIM, _RELEASE, _REMOVE, _INDEX, _SWEEP)
@@ -217,7 +234,31 @@ class RedisParking:
         self._run(_PARK, job.key, label_of(job), job.message, wait, about_of(job))
 
     def lease(self, limit: int, seconds: float, most_bytes: int = LEASE_BYTES) -> list[Parked]:
-        return [_job(*reply) for reply in self._run(_LEASE, limit, seconds, most_bytes)]
+        if isinstance(replies := self._run(_LEASE, limit, seconds, most_bytes), bytes):
+            self._next_in, replies = float(replies), []
+        return [_job(*reply) for reply in replies]
+
+    def rest(self, poll: float) -> float:
+        return min(self._next_in, poll)
+
+    def paused(self, count: bool = True) -> dict[str, int]:
+        found, start = {}, f"[{PAUSED_LANES}"
+        while head := self.client.zrangebylex(self._lanes, start, "+", 0, 1):
+            lane = head[0][:8].decode()
+            found[lane], start = self.client.zlexcount(self._lanes, *_for_good(lane)), f"({lane}~"
+        return {lane: jobs for lane, jobs in found.items() if jobs}
+
+    def first_paused(self, lane: str, limit: int) -> list[str]:
+        entries = self.client.zrangebylex(self._lanes, *_for_good(lane), 0, limit)
+        keys = [entry[27:] for entry in entries]
+        dues = self.client.zmscore(self._due, keys) if keys else []
+        # An earlier release moves or removes a job, and leaves its entry.
+        is_true = [
+            due is not None and abs(due - float(e[8:27])) < 1 for e, due in zip(entries, dues, strict=True)
+        ]
+        if stale := [entry for entry, ok in zip(entries, is_true, strict=True) if not ok]:
+            self.client.zrem(self._lanes, *stale)
+        return [key.decode() for key, ok in zip(keys, is_true, strict=True) if ok]
 
     def claim(self, key: str, seconds: float) -> Parked | None:
         reply = self._run(_CLAIM, key, seconds)
@@ -250,12 +291,13 @@ class RedisParking:
         if not (names := [key.encode() if isinstance(key, str) else key for key in keys]):
             return []
         pipeline = self.client.pipeline().zmscore(self._due, names)
-        found = pipeline.hmget(self._labels, names).hmget(self._abouts, names).execute()
-        return [
-            _job(key, due, label, b"", about)
-            for key, due, label, about in zip(names, *found, strict=True)
+        pipeline.hmget(self._labels, names).hmget(self._abouts, names).zmscore(self._held, names)
+        jobs = [
+            (_job(key, due, label, b"", about), held)
+            for key, due, label, about, held in zip(names, *pipeline.execute(), strict=True)
             if label and due is not None
         ]
+        return [replace(job, is_released=True) if job.guard and held is None else job for job, held in jobs]
 
     def with_term(self, digits: str) -> Iterator[list[Parked]]:
         for members in self._pages(self._terms, digits):

@@ -31,7 +31,11 @@ class MaxRetries:
     def __get__(self, task: Task | None, owner: type | None = None) -> Any:
         if task is None or not (cover := cover_of(task)).has_policy:
             return self.own
-        return (cover.policy.max_attempts or math.inf) - 1
+        context = active_context.get()  # it has any override
+        policy = (
+            context.policy if context and context.task_name == task.name and context.task_id else cover.policy
+        )
+        return (policy.max_attempts or math.inf) - 1
 
 
 def protected_tasks(app: Celery) -> list[Task]:

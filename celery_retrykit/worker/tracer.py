@@ -80,6 +80,7 @@ class Tracer:
 
     def _handle(self, arrival: Arrival, call: tuple[Any, ...]) -> Any:
         runtime = get_runtime(self.task.app).detached
+        runtime.is_worker = True  # a child that was spawned, and not forked, has had no bootstep
         is_heard = self.has_on_retry or self.stores_results or signals.task_retry.receivers
         steps = NextSteps(runtime)
         mode = Mode(

@@ -6,7 +6,7 @@ from typing import Any
 
 from django.contrib.admin import AdminSite
 from django.core.paginator import Paginator
-from django.db.models import Count, Max, Min, Q
+from django.db.models import Count, Max, Min
 from django.http import HttpRequest, HttpResponse
 
 from celery_retrykit.stores.failures import Status
@@ -51,25 +51,25 @@ def causes() -> list[Cause]:
 
 
 def described(shown: list[Cause]) -> list[Cause]:
-    """Give each its parts, their examples and its trend, in three queries."""
+    """Give each its parts, their examples and its trend, in four queries."""
     by_fingerprint, failed = (
         {cause.fingerprint: cause for cause in shown},
         FailedJob.objects.filter(status=Status.FAILED),
     )
     groups = failed.filter(fingerprint__in=by_fingerprint).values_list("fingerprint", "part")
-    newest = Q(pk=0)
     for fingerprint, *about in groups.annotate(jobs=Count("*"), last=Max("failed_at")).order_by(
         "-jobs", "part"
     )[:_MOST_PARTS]:
         if len((cause := by_fingerprint[fingerprint]).parts) < _PARTS_SHOWN:
-            cause.parts.append(part := Part(*about))
-            newest |= Q(fingerprint=fingerprint, part=part.name, failed_at=part.last_seen)
+            cause.parts.append(Part(*about))
     for cause in shown:
         cause.more_parts = cause.count - sum(part.count for part in cause.parts)
-        newest |= Q(fingerprint=cause.fingerprint, failed_at=cause.last_seen)
-    one_each = (
-        failed.filter(newest).order_by().values("fingerprint", "part").annotate(one=Max("pk")).values("one")
+
+    times = {part.last_seen for cause in shown for part in cause.parts} | {cause.last_seen for cause in shown}
+    newest = (
+        FailedJob.objects.filter(failed_at__in=times).order_by().values_list("status", "fingerprint", "part")
     )
+    one_each = [pk for status, *_, pk in newest.annotate(one=Max("pk")) if status == Status.FAILED]
     jobs = (
         FailedJob.objects.filter(pk__in=one_each)
         .defer("message", "traceback", "history")

@@ -24,8 +24,10 @@ from django_retrykit.admin import (
     editing,
     incidents,
     large,
+    overrides,
     overview,
     pages,
+    pauses,
     policies,
     search,
     trends,
@@ -64,6 +66,9 @@ _PAGES: tuple[tuple[str, str, Callable[..., Any]], ...] = (
     ("waiting/", "waiting", waiting.list_view),
     ("waiting/job/<str:key>/", "waiting_job", detail.waiting_view),
     ("breakers/", "breakers", breakers.view),
+    ("pauses/", "pauses", pauses.view),
+    ("auto-requeue/", "auto_requeue", overview.steer_view),
+    ("policies/override/", "override", overrides.view),
     ("trends/", "trends", trends.view),
     ("activity/", "activity", activity.view),
     ("policies/", "policies", policies.view),
@@ -81,7 +86,6 @@ class FailedJobAdmin(_Base):  # type: ignore[valid-type,misc]
     )
     actions = (actions.requeue, actions.discard)
     list_per_page = 50
-    paginator = large.CappedPaginator
     show_full_result_count = False
     show_facets = admin.ShowFacets.NEVER
     change_list_template = "django_retrykit/jobs.html"
@@ -91,6 +95,9 @@ class FailedJobAdmin(_Base):  # type: ignore[valid-type,misc]
 
     def get_queryset(self, request: HttpRequest) -> Any:
         return super().get_queryset(request).defer("message", "traceback", "history")
+
+    def get_paginator(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        return large.CappedPaginator(*args, is_search=bool(request.GET.get("q")))
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> Any:
         return JobList

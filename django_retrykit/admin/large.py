@@ -23,11 +23,15 @@ class _AtLeast(int):
 
 
 class CappedPaginator(Paginator):  # type: ignore[type-arg]
+    def __init__(self, *args: Any, is_search: bool = False) -> None:
+        super().__init__(*args)
+        self.limit = _COUNT_LIMIT // 10 if is_search else _COUNT_LIMIT
+
     @cached_property
     def count(self) -> int:
         rows: Any = self.object_list
-        count: int = rows.order_by()[: _COUNT_LIMIT + 1].count()
-        return _AtLeast(_COUNT_LIMIT) if count > _COUNT_LIMIT else count
+        count: int = rows.order_by()[: self.limit + 1].count()
+        return _AtLeast(self.limit) if count > self.limit else count
 
 
 class _ByIncident(admin.SimpleListFilter):

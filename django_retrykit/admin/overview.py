@@ -3,17 +3,17 @@
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from django.contrib import admin
-from django.http import HttpRequest, HttpResponse
+from django.contrib import admin, messages
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import path
 from django.utils import timezone
 
-from celery_retrykit.operations import breakers
-from celery_retrykit.operations.backlog import measure_backlog
+from celery_retrykit.operations import auto_requeue, breakers, overrides
+from celery_retrykit.operations.backlog import LATE, measure_backlog
 from celery_retrykit.policy.durations import in_words
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.stores.batches import UNFINISHED
-from django_retrykit.admin import charts, incidents, pages
+from django_retrykit.admin import charts, incidents, pages, pauses
 from django_retrykit.models import FailedJob, Overview
 from django_retrykit.stores.statistics import FAILURES, RETRIES, Statistics
 
@@ -21,8 +21,7 @@ _Base = admin.ModelAdmin[Overview] if TYPE_CHECKING else admin.ModelAdmin
 
 #: The minutes in each of a chart's bars, and how many bars it has.
 _SPANS = {"hour": (1, 60), "day": (20, 72), "week": (120, 84)}
-_MOST_SHOWN = 5
-_LATE = 30.0
+_MOST_SHOWN, _MOST_WATCHES = 5, 20
 
 
 def view(site: admin.AdminSite, request: HttpRequest) -> HttpResponse:
@@ -35,8 +34,9 @@ def view(site: admin.AdminSite, request: HttpRequest) -> HttpResponse:
         backlog = context["backlog"] = measure_backlog(runtime)
         states = breakers.counts(runtime)
         context |= {"open_breakers": states[None, "open"], "half_open": states[None, "half_open"]}
-        if backlog.lateness > _LATE and not troubles:
+        if backlog.lateness > LATE and not troubles:
             troubles.append(f"Waiting jobs are up to {in_words(backlog.lateness)} overdue.")
+    paused, watches = pauses.listed([] if troubles else troubles), auto_requeue.watches(runtime)
     unfinished = [batch for batch in runtime.batches.latest(100) if batch.status in UNFINISHED]
     return pages.page(
         site,
@@ -48,9 +48,31 @@ def view(site: admin.AdminSite, request: HttpRequest) -> HttpResponse:
         causes=shown,
         more_causes=len(causes[_MOST_SHOWN:]),
         batches=unfinished,
+        pauses=paused,
+        watches=watches[:_MOST_WATCHES],
+        more_watches=len(watches[_MOST_WATCHES:]),
+        overridden=sorted(overrides.in_force(runtime)),
         chart=_chart(request.GET.get("span", "")),
         **context,
     )
+
+
+def steer_view(site: admin.AdminSite, request: HttpRequest) -> HttpResponse:
+    """Stop an auto-requeue, or restart it."""
+    pages.require(request, "requeue")
+    runtime, id_, stop = get_runtime(), request.POST.get("id", ""), "restart" not in request.POST
+    if request.method == "POST":
+        is_done = auto_requeue.steer(runtime, id_, stop, pages.person(request))
+        watch = runtime.need_controls().get(auto_requeue.Watch, id_)
+        if watch and (is_done or (stop and watch.stopped_by == pages.person(request))):
+            messages.success(
+                request, f"The auto-requeue of {watch.title} is {'stopped' if stop else 'restarted'}."
+            )
+        else:
+            messages.warning(
+                request, f"Nothing changed. {watch.words if watch else 'That incident is over'}."
+            )
+    return HttpResponseRedirect(pages.address(site, "overview"))
 
 
 def _chart(span: str) -> dict[str, Any]:

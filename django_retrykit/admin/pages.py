@@ -24,7 +24,7 @@ from django_retrykit.checks import import_tasks
 from django_retrykit.models import FailedJob
 
 _PERMISSIONS = {verb: f"{verb}_failedjob" for verb in ("view", "requeue", "discard", "change", "reveal")}
-_PERMISSIONS["force"] = "force_breaker"
+_PERMISSIONS |= {"force": "force_breaker", "pause": "pause_tasks", "override": "override_policy"}
 
 _TABS = {
     "overview": "Overview",
@@ -33,6 +33,7 @@ _TABS = {
     "batches": "Batches",
     "waiting": "Waiting",
     "breakers": "Breakers",
+    "pauses": "Pauses",
     "policies": "Policies",
     "trends": "Trends",
     "activity": "Activity",

@@ -8,6 +8,8 @@ from django.http import HttpRequest, HttpResponse
 
 from celery_retrykit.checks import problems
 from celery_retrykit.coverage import Coverage, coverage
+from celery_retrykit.execution.cover import cover_of
+from celery_retrykit.operations import overrides
 from celery_retrykit.policy.backoff import Computed
 from celery_retrykit.policy.describe import Explanation, explain
 from django_retrykit.admin import charts, pages
@@ -17,14 +19,21 @@ _MOST_DRAWN = 60
 
 def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
     pages.require(request)
-    app = pages.runtime_with_tasks().app
-    troubles = [str(problem) for problem in problems(app)]
+    runtime = pages.runtime_with_tasks()
+    app, troubles = runtime.app, [str(problem) for problem in problems(runtime.app)]
+    effects, changes = ([], {}) if troubles else (overrides.effects(runtime), overrides.in_force(runtime))
     groups: defaultdict[tuple[str, Explanation, str, tuple[float, ...]], list[str]] = defaultdict(list)
     others: defaultdict[Coverage, list[str]] = defaultdict(list)
     for each in [] if troubles else coverage(app):
-        if policy := each.policy:
+        if each.policy:
+            policy = cover_of(app.tasks[each.task]).policy_under(changes)
             waits = () if isinstance(policy.backoff, Computed) else tuple(policy.schedule(_MOST_DRAWN))
-            groups[each.policy_name, explain(policy), each.on_crash, waits].append(each.task)
+            groups[
+                f"({each.task})" if each.task in changes else each.policy_name,
+                explain(policy),
+                each.on_crash,
+                waits,
+            ].append(each.task)
         else:
             others[replace(each, task="")].append(each.task)
     end = max([60.0, *(sum(waits) for *_, waits in groups)])
@@ -34,6 +43,8 @@ def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
             "words": words,
             "on_crash": on_crash,
             "tasks": tasks,
+            "names": tasks if name.startswith("(") else [name],
+            "is_overridden": words != explain(cover_of(app.tasks[tasks[0]]).policy),
             "is_drawn": bool(waits),
             "attempts": charts.attempts_on_axis(waits, end),
         }
@@ -48,6 +59,7 @@ def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
         "Policies",
         troubles=troubles,
         policies=policies,
+        effects=effects,
         others=sorted(others.items(), key=lambda item: (item[0].cover != "protected", item[1])),
         axis=charts.time_axis(end),
     )

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from django.db.models import Exists, Func, OuterRef, Q, TextField
+from django.db import connections
+from django.db.models import Exists, Func, OuterRef, Q, Subquery, TextField
+from django.db.models.lookups import IsNull
 
 from celery_retrykit.operations.search import Word
 from celery_retrykit.stores.index import Wanted
@@ -14,7 +16,7 @@ from django_retrykit.stores.failures import indexes_words, starts_with
 
 SEARCHED = ("task_name", "task_id", "exception_type", "exception_message")
 #: A word that more rows have is common, and is left to the database to find.
-_RARE = 1000
+_RARE, _DENSE = 1000, 20_000
 #: Where no index helps, a part of a word is looked for in so many of the newest rows.
 _NEWEST = 10_000
 _SHORTEST_TRIGRAM = 3
@@ -54,9 +56,7 @@ class Search:
     def _sources(self, word: Word) -> Iterator[_Source]:
         is_indexed = indexes_words(self.alias)
         whole = [self._having(piece) for piece in word.pieces] if is_indexed else []
-        # The terms of a whole word include those of the arguments that are just that word.
-        covered = {piece.digits for piece in word.pieces} if len(whole) == 1 else set()
-        yield from (self._having(wanted) for wanted in word.exact if wanted.digits not in covered)
+        yield from map(self._having, word.exact)
         if whole:
             yield self._all_of(whole)
         yield self._source(Q(part=word.text))
@@ -79,7 +79,12 @@ class Search:
         if wanted not in self._by_term:
             terms = terms_like(wanted).using(self.alias)
             keys = list(terms.values_list("job", flat=True)[:_RARE])
-            self._by_term[wanted] = _Source(Q(Exists(terms.filter(job=OuterRef("pk")))), keys)
+            own = terms.filter(job=OuterRef("pk"))
+            condition = Q(Exists(own))
+            if len(keys) == _RARE and connections[self.alias].vendor == "mysql" and terms[_DENSE:].exists():
+                # It would gather every row that has the term, where the newest few will do.
+                condition = Q(IsNull(Subquery(own.values("job")[:1]), False))
+            self._by_term[wanted] = _Source(condition, keys)
         return self._by_term[wanted]
 
     def _all_of(self, sources: list[_Source]) -> _Source:

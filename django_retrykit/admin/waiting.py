@@ -39,7 +39,9 @@ def list_view(site: AdminSite, request: HttpRequest) -> HttpResponse:
     context: dict[str, Any] = {}
     with pages.reaching("the counts of waiting jobs", [] if found.troubles else troubles):
         context["unsent"] = measure_unsent(runtime)
-        context["backlog"] = measure_backlog(runtime)
+        context["backlog"] = (
+            measure_backlog(runtime) if where == ParkedFilter() else None
+        )  # it counts them all
     if where and where.words:
         context["failed_too"] = (
             Search(list(where.words)).narrow(FailedJob.objects.order_by())[:_PER_PAGE].count()

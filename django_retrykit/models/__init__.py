@@ -10,6 +10,7 @@ from django_retrykit.models.jobs import (
 )
 from django_retrykit.models.tables import (
     BatchMember,
+    Control,
     Incident,
     LoggedAction,
     Mark,
@@ -26,6 +27,7 @@ from django_retrykit.models.tables import (
 __all__ = [
     "AT_ONCE",
     "BatchMember",
+    "Control",
     "FailedJob",
     "FailedJobQuerySet",
     "Incident",

@@ -155,6 +155,8 @@ class FailedJob(models.Model):
             ("discard_failedjob", "Can discard failed job"),
             ("reveal_failedjob", "Can reveal the secrets of failed job"),
             ("force_breaker", "Can force a breaker open or closed"),
+            ("pause_tasks", "Can pause and resume tasks"),
+            ("override_policy", "Can override a policy"),
         )
         indexes = (
             models.Index(fields=("failed_at", "id"), name="retrykit_by_time"),
@@ -240,7 +242,5 @@ def terms_like(*alternatives: Wanted) -> "models.QuerySet[RowTerm]":
         own = starting_with(wanted.digits)
         if wanted.name:
             own &= models.Q(path=wanted.name) | models.Q(path__endswith=f".{wanted.name}")
-        elif wanted.name is not None:
-            own &= ~models.Q(path="")
         condition |= own & ~models.Q(path__regex=wanted.secret) if wanted.secret else own
     return RowTerm.objects.filter(condition)

@@ -169,6 +169,20 @@ class LoggedAction(models.Model):
         default_permissions = ()
 
 
+class Control(models.Model):
+    """A stores.controls.Record."""
+
+    kind = models.CharField(max_length=16)
+    name = models.CharField(max_length=64)
+    revision = models.PositiveBigIntegerField()
+    #: JSON, with its format version.
+    data = models.TextField()
+
+    class Meta:
+        default_permissions = ()
+        constraints = (models.UniqueConstraint(fields=("kind", "name"), name="retrykit_one_control"),)
+
+
 class Overview(Incident):
     """Gives the console's first page its place in the admin's menu."""
 

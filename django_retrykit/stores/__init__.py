@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
-from functools import partial
 from typing import Any
 
 from django.db import Error, connections, router
@@ -12,10 +11,11 @@ from django.db.migrations.executor import MigrationExecutor
 from celery_retrykit.policy.errors import PolicyError, suggest
 from celery_retrykit.settings import Settings
 from celery_retrykit.threads import Threads
-from django_retrykit import alerts
+from django_retrykit.alerts import Alerts
 from django_retrykit.models import FailedJob
 from django_retrykit.stores.activity import DatabaseActivity
 from django_retrykit.stores.batches import DatabaseBatches
+from django_retrykit.stores.controls import DatabaseControls
 from django_retrykit.stores.counters import DatabaseCounters
 from django_retrykit.stores.detached import Detached
 from django_retrykit.stores.failures import DatabaseFailures
@@ -38,7 +38,7 @@ class DjangoDatabase:
                 f"{alias!r} has AUTOCOMMIT off, so no row would be committed. Name an alias that has it on."
             )
             raise PolicyError(problem, "DATABASE", "RETRYKIT")
-        self.by_mail = settings.MAIL_ADMINS
+        self.alerts = Alerts(alias, settings)
         self.statistics = Statistics(alias)
         self.count_retry = self.statistics.count_retry
         self.failures = DatabaseFailures(alias, self.statistics)
@@ -47,6 +47,7 @@ class DjangoDatabase:
         self.unique_keys = self._own_keys = DatabaseUniqueKeys(self.parking)
         self.records = self._own_records = DatabaseRecords(alias, settings.RETENTION.resolved)
         self.counters = DatabaseCounters(alias)
+        self.controls = DatabaseControls(alias)
         self.activity = self._own_activity = DatabaseActivity(alias)
         self.trends = self._own_trends = DatabaseTrends(alias)
         self._threads = Threads("database", self.closer)
@@ -58,7 +59,6 @@ class DjangoDatabase:
             "task results": self._own_records.prune,
             "old actions": self._own_activity.prune,
             "old trends": self._own_trends.prune,
-            "alerts": partial(alerts.announce, self.alias, self.by_mail),
         }
 
     def detached(self) -> "DjangoDatabase":
@@ -73,6 +73,7 @@ class DjangoDatabase:
             "batches": "batches",
             "activity": "actions",
             "trends": "trends",
+            "controls": "pauses and overrides",
         }
         for store, name in names.items():
             setattr(twin, store, Detached(getattr(self, store), name, self._threads))

@@ -19,6 +19,7 @@ _LONGER_DEADLINES = {
     "shares": 30.0,
     "unsettled": 30.0,
     "create": 60.0,
+    "groups": 30.0,
 }
 
 

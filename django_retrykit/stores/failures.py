@@ -8,11 +8,11 @@ from typing import Any
 
 from django.conf import settings
 from django.db import DatabaseError, IntegrityError, connections, transaction
-from django.db.models import Q, QuerySet
+from django.db.models import Count, Max, Min, Q, QuerySet
 from django.utils import timezone
 
 from celery_retrykit.log import warn_rarely
-from celery_retrykit.stores.failures import Row, RowFilter, Status
+from celery_retrykit.stores.failures import Group, Row, RowFilter, Status
 from celery_retrykit.stores.index import DIGITS, PART_LIMIT
 from django_retrykit.models import FailedJob, FailedJobQuerySet, MessagePart, RowTerm
 from django_retrykit.stores.statistics import Statistics
@@ -71,6 +71,10 @@ def matching(jobs: FailedJobQuerySet, where: RowFilter) -> FailedJobQuerySet:
         jobs = jobs.filter(fingerprint=where.fingerprint)
     if where.statuses:
         jobs = jobs.filter(status__in=where.statuses)
+    if where.reasons:
+        jobs = jobs.filter(reason__in=where.reasons)
+    if where.tasks:
+        jobs = jobs.filter(task_name__in=where.tasks)
     if where.failed_before:
         jobs = jobs.filter(failed_at__lt=to_database(where.failed_before))
     if where.failed_after:
@@ -159,6 +163,24 @@ class DatabaseFailures:
             rest = jobs.filter(failed_at__lte=last.failed_at).exclude(
                 failed_at=last.failed_at, pk__gte=last.pk
             )
+
+    def groups(self, where: RowFilter, by_part: bool) -> list[Group]:
+        alike = matching(self._jobs, where).order_by().values("fingerprint", "status", *["part"] * by_part)
+        return [
+            Group(
+                g["fingerprint"],
+                g["status"],
+                g.get("part"),
+                g["jobs"],
+                from_database(g["first"]),
+                from_database(g["last"]),
+            )
+            for g in alike.annotate(jobs=Count("*"), first=Min("failed_at"), last=Max("failed_at"))
+        ]
+
+    def newest(self, where: RowFilter) -> Row | None:
+        job = matching(self._jobs, where).defer("message").order_by("-failed_at").first()
+        return row_of(job) if job else None
 
     def unsent(self, now: float, limit: int) -> list[str]:
         return list(

@@ -14,7 +14,8 @@ from django.db.models.functions import Length
 
 from celery_retrykit.capture import digest
 from celery_retrykit.stores.index import DIGITS, About
-from celery_retrykit.stores.parking import LEASE_BYTES, Parked
+from celery_retrykit.stores.orders import PAUSED_LANES
+from celery_retrykit.stores.parking import FOR_GOOD, LEASE_BYTES, Parked
 from django_retrykit.models import ParkedJob, ParkedTerm
 from django_retrykit.models.jobs import starting_with
 from django_retrykit.stores.failures import starts_with
@@ -99,6 +100,24 @@ class DatabaseParking:
             lanes.append([key for lane, due, key in page if lane == last and due <= now])
         random.shuffle(lanes)
         return [key for turn in zip_longest(*lanes) for key in turn if key]
+
+    def rest(self, poll: float) -> float:
+        return poll
+
+    def paused(self, count: bool = True) -> dict[str, int]:
+        jobs = self._for_good().filter(lane__gte=PAUSED_LANES)
+        if count:
+            return dict(jobs.values_list("lane").annotate(jobs=Count("*")))
+        found, lanes = dict[str, int](), jobs.order_by("lane").values_list("lane", flat=True)
+        while lane := lanes.filter(lane__gt=max(found, default="")).first():
+            found[lane] = 1
+        return found
+
+    def first_paused(self, lane: str, limit: int) -> list[str]:
+        return list(self._for_good().filter(lane=lane).order_by("due").values_list("key", flat=True)[:limit])
+
+    def _for_good(self) -> QuerySet[ParkedJob]:
+        return self._jobs.filter(due__gt=time.time() + FOR_GOOD / 2)
 
     def claim(self, key: str, seconds: float) -> Parked | None:
         if (due := self._jobs.filter(key=key).values_list("due", flat=True).first()) is None:

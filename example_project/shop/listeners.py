@@ -1,6 +1,9 @@
 import sys
 
-from celery_retrykit import BreakerChange, RetryContext, RetryListener
+from django.dispatch import receiver
+
+from celery_retrykit import Alert, BreakerChange, RetryContext, RetryListener
+from django_retrykit.signals import alert_raised
 
 
 def say(text: str) -> None:
@@ -25,3 +28,8 @@ class Narrator(RetryListener):
     def _tell(self, context: RetryContext, news: str) -> None:
         if (context.task_id or "").startswith("order-"):
             say(f"{context.task_id}: {news}")
+
+
+@receiver(alert_raised)
+def page_whoever_is_on_call(alert: Alert, **_: object) -> None:
+    say(f"ALERT  {alert.title}")

@@ -21,6 +21,13 @@ RETRYKIT = {
             "max_attempts": 8,
             "breaker": {"key": "partner", "window": 10, "min_calls": 5, "open_for": "5s"},
             "concurrency": {"limit": 2},
+            "rate": "50/s",
+        },
+        "self-clearing": {
+            "extends": "webhooks",
+            "max_attempts": 2,
+            "label": "partner",
+            "auto_requeue": {"rate": 17},  # a little under what the partner takes
         },
         "payments": {
             "max_attempts": 4,
@@ -30,7 +37,7 @@ RETRYKIT = {
             "budget": {"ratio": 0.2},
         },
     },
-    "TASKS": {"shop.tasks.reserve_*": "warehouse"},
+    "TASKS": {"shop.tasks.reserve_*": "warehouse", "shop.tasks.send_invoice": "self-clearing"},
     "LISTENERS": ["shop.listeners.Narrator"],
     "KEY_PREFIX": f"retrykit:{os.environ.get('SHOP_QUEUE', 'shop')}",
 }

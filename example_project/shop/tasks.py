@@ -29,6 +29,11 @@ def reserve_stock(partner: str, order_id: int) -> None:
     call(partner, f"stock/{order_id}").raise_for_status()
 
 
+@shared_task(base=RetryTask)
+def send_invoice(partner: str, order_id: int) -> None:
+    call(partner, f"invoices/{order_id}").raise_for_status()
+
+
 def invoice_instead(error: Exception, order_id: int, amount: Decimal) -> str:
     return f"order {order_id} is to be paid by invoice"
 

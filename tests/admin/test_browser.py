@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from celery_retrykit import force_breaker, waiting_jobs
+from celery_retrykit import force_breaker, override_policy, pause, waiting_jobs
 from django_retrykit.models import FailedJob
 from tests import tasks
 from tests.support.browser import overview_of
@@ -40,6 +40,8 @@ def site(make_site):
                 "token": "s3cret",
             }
             tasks.by_settings.delay(f"{site.queue}{order}", [error], **more)
+        pause("step", "acme", "2h", "Their maintenance window", "admin")
+        override_policy("by.settings", {"max_hold": "1d"}, "6h", "Black Friday", "admin")
         force_breaker("broken", "open", "depot", by="admin")
         for order in range(3):
             tasks.play.delay(f"{site.queue}w{order}", ["fail", "later:1h"], order_id=order)
@@ -122,6 +124,8 @@ def test_every_page_fits_and_its_button_is_reached_by_keyboard(site, page, width
         f"waiting/job/{parked.key}/": "Run now",
         "breakers/": "Close",
         "policies/": None,
+        "pauses/": "Pause",
+        "policies/override/?name=by.settings": "Clear the override",
         "trends/": None,
         "activity/": None,
     }

@@ -16,12 +16,12 @@ from django.test import override_settings
 from django.test.utils import CaptureQueriesContext
 
 from celery_retrykit import breakers, force_breaker, waiting_jobs
+from celery_retrykit.alerts.delivery import send_alerts
 from celery_retrykit.jobs import retention
 from celery_retrykit.jobs.presence import Presence
 from celery_retrykit.operations import batches
 from celery_retrykit.redaction import MASK
 from celery_retrykit.runtime import get_runtime
-from django_retrykit import alerts
 from django_retrykit.models import FailedJob
 from tests import tasks
 from tests.admin.conftest import JOBS
@@ -41,12 +41,13 @@ PAGES = [
     "trends/",
     "trends/?span=month&task=play",
     "activity/",
+    "pauses/",
 ]
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgresql", "mariadb"])
 def test_secrets(make_site, staff, database, caplog, monkeypatch):
-    with make_site("redis", database, retrykit={"REDACT": ["iban"]}) as site:
+    with make_site("redis", database, retrykit={"REDACT": ["iban"], "MAIL_ADMINS": True}) as site:
         secrets = [uuid4().hex for _ in range(5)]
 
         @site.app.task(
@@ -61,7 +62,8 @@ def test_secrets(make_site, staff, database, caplog, monkeypatch):
         site.app.tasks.unregister("leaky")  # a web server need not have the task
         job, client = FailedJob.objects.get(), staff("view", "change", "requeue")
         batch = FailedJob.objects.all().requeue(rate=1).batch
-        alerts.announce("default", by_mail=True)
+        monkeypatch.setattr("celery_retrykit.alerts.conditions.QUIET_FOR", 0)
+        send_alerts(site.runtime)
         pages = [*PAGES, f"{job.pk}/change/", f"{job.pk}/edit/", f"batches/{batch.id}/"]
         responses = [client.get(JOBS + page) for page in pages]
         assert {response.status_code for response in responses} == {200}
@@ -293,23 +295,6 @@ def test_a_pickle_cannot_be_edited(local, staff, key):
         f"{JOBS}{job.pk}/edit/", {"arguments": "{}"}, follow=True
     )
     assert "cannot be edited" in response.text
-
-
-def test_one_alert_when_a_cause_appears_is_cleared_and_returns(local, key):
-    def subjects():
-        alerts.announce("default", by_mail=True)
-        alerts.announce("default", by_mail=True)
-        return [message.subject.split("Incident ")[1].split(":")[0] for message in mail.outbox]
-
-    jobs = [fail(key), fail(key)]
-    assert subjects() == ["opened"]
-    jobs[0].discard()
-    jobs[1].requeue()
-    assert subjects() == ["opened"]
-    jobs[1].discard()
-    assert subjects() == ["opened", "cleared"]
-    fail(key)
-    assert subjects() == ["opened", "cleared", "is back"]
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_held_jobs_and_who_forced_their_breaker(make_site):
         stale = bob.open("breakers/")
         assert "No worker" in ada.open("breakers/").send(state="closed")
         assert "the breaker has become closed: it was closed by ada" in stale.send(state="closed")
-        until(lambda: site.runtime.redis_guards.tick() or not breakers()[0].held)
+        until(lambda: (site.runtime.redis_guards.tick(1), not breakers()[0].held)[1])
         released = ada.open("waiting/")
         assert (released.text.count("Released"), "gives up" in released, "0 held" in released) == (
             3,

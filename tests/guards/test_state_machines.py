@@ -55,7 +55,7 @@ class World:
 
     def dispatch(self):
         """What a dispatcher would send now."""
-        self.redis_guards.tick()
+        self.redis_guards.tick(1)
         jobs = self.parking.lease(10_000, 60)
         self.parking.remove(jobs)
         return [job.key for job in jobs]
@@ -143,6 +143,18 @@ def test_the_reference_cases_of_the_breaker(client):
     assert (
         play_breaker(World(client), [*opened, "wait", "wait", *calls("fail", "ok", "ok", "ok")]) == "closed"
     )
+
+
+def test_each_success_after_a_breaker_closes_releases_more(client):
+    world = World(client)
+    world.call("breaker", "force", state="open")
+    for ticket in range(100):
+        world.arrive("breaker", f"job{ticket}", ticket, **BREAKER)
+    world.call("breaker", "force", state="closed")
+    for job in world.dispatch():
+        epoch = world.call("breaker", "admit", holder=job, **BREAKER).detail
+        world.call("breaker", "report", holder=job, epoch=epoch, outcome="0", **BREAKER)
+    assert len(world.dispatch()) == 40
 
 
 def test_a_probe_that_dies_gives_its_permit_back(client):

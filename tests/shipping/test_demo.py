@@ -36,6 +36,7 @@ def test_the_demo_tells_its_story_and_stops_all_that_it_started(tmp_path):
             "gave up",
             "warehouse is open",
             "warehouse is closed",
+            "delivered with no click",
         ):
             assert words in text
         with chromium() as page:

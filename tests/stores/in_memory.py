@@ -41,6 +41,9 @@ class MemoryParking:
             self._leases[key] = time.time() + seconds
             return self._jobs[key]
 
+    def rest(self, poll: float) -> float:
+        return poll
+
     def release(self, jobs: Sequence[Parked], wait: float) -> None:
         with self._lock:
             for job in filter(self._is_current, jobs):

@@ -1,0 +1,92 @@
+"""What is wrong just now."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice, takewhile
+
+from celery_retrykit.operations import auto_requeue, breakers
+from celery_retrykit.operations.backlog import LATE, measure_lateness
+from celery_retrykit.policy.durations import in_words
+from celery_retrykit.runtime import Runtime
+from celery_retrykit.stores.batches import BatchStatus
+from celery_retrykit.stores.failures import RowFilter, Status
+
+#: A breaker is worth an alert once it has been open for so long.
+STAYS_OPEN = 60.0
+#: An incident is announced once no job has failed for the first of these, or its first failed the second ago.
+QUIET_FOR, AT_LAST = 2.0, 15.0
+_MOST_BREAKERS = 200
+
+
+@dataclass(frozen=True)
+class Condition:
+    ref: str
+    count: int
+    #: Gives its subject and its detail, which may take a query.
+    describe: Callable[[], tuple[str, str]]
+    #: It is announced once it has been seen for so many seconds. With None, it only keeps an open alert open.
+    after: float | None = 0.0
+    is_growing: bool = False
+
+
+def incidents(runtime: Runtime) -> Iterator[Condition]:
+    store, now = runtime.need_failures(), time.time()
+
+    def describe(fingerprint: str) -> tuple[str, str]:
+        row = store.newest(RowFilter(fingerprint=fingerprint, statuses=(Status.FAILED,)))
+        if row is None:
+            return fingerprint, ""
+        message = runtime.settings.redactor().text(row.exception_message)
+        return f"{row.task_name}, {row.exception_type}", f"{row.exception_type}: {message}"
+
+    groups = store.groups(RowFilter(statuses=(Status.FAILED, Status.REQUEUED)), False)
+    for fingerprint, group in {
+        g.fingerprint: g for g in sorted(groups, key=lambda g: g.status == Status.FAILED)
+    }.items():
+        is_failed, is_growing = group.status == Status.FAILED, now - group.last.timestamp() < QUIET_FOR
+        is_ripe = is_failed and (not is_growing or now - group.first.timestamp() > AT_LAST)
+        yield Condition(
+            fingerprint,
+            group.jobs * is_failed,
+            partial(describe, fingerprint),
+            0 if is_ripe else None,
+            is_growing,
+        )
+
+
+def open_breakers(runtime: Runtime) -> Iterator[Condition]:
+    for status in breakers.most_urgent(runtime, _MOST_BREAKERS):
+        # One that holds nothing, and would let the next job through, is in nobody's way.
+        is_shut = status.held or (status.until and status.until.timestamp() > time.time())
+        if status.state != "closed" and not status.forced:
+            words = breakers.title_of(status.name, status.key), f"{status.progress}."
+            yield Condition(status.id, status.held, _given(words), STAYS_OPEN if is_shut else None)
+
+
+def paused_batches(runtime: Runtime) -> Iterator[Condition]:
+    """Those that have braked themselves, and wait for a person."""
+    for batch in runtime.batches.latest(50):
+        if (
+            batch.status == BatchStatus.PAUSED
+            and batch.by != auto_requeue.BY
+            and not batch.note.startswith("Paused by")
+        ):
+            yield Condition(batch.id, batch.total - batch.sent, _given((batch.title, batch.note)))
+
+
+def late_jobs(runtime: Runtime) -> Iterator[Condition]:
+    if (lateness := measure_lateness(runtime)) > LATE:
+        due = (takewhile(lambda job: job.due < time.time(), store.waiting()) for store in runtime.parking)
+        count = sum(1 for _ in islice(chain.from_iterable(due), 10_000))
+        yield Condition(
+            "", count, _given(("waiting jobs", f"They are overdue by up to {in_words(lateness)}."))
+        )
+
+
+def _given(words: tuple[str, str]) -> Callable[[], tuple[str, str]]:
+    return lambda: words
+
+
+SOURCES = {"incident": incidents, "breaker": open_breakers, "batch": paused_batches, "late": late_jobs}
