@@ -14,7 +14,7 @@ from celery_retrykit.jobs.presence import Presence
 from celery_retrykit.jobs.sending import Outgoing
 from celery_retrykit.messages.compose import compose
 from celery_retrykit.stores.parking import Parked
-from celery_retrykit.stores.redis_parking import LUA_PARKING, label_of
+from celery_retrykit.stores.redis_parking import LUA_PARKING
 from celery_retrykit.ticker import Ticker, stop
 from celery_retrykit.worker.patches import speed_up_publishing
 from tests import tasks
@@ -36,9 +36,10 @@ FROM django_retrykit_parkedjob, n a, n b
 
 def fill(site: Site, job: Parked) -> None:
     if not site.runtime.database:
+        store = site.runtime.redis_parking
         for start in range(0, LATER, 10_000):
             site.runtime.redis.eval(
-                FILL_REDIS, 7, *site.runtime.redis_parking.redis_keys, start, label_of(job), job.message
+                FILL_REDIS, len(store.redis_keys), *store.redis_keys, start, store.label_of(job), job.message
             )
         return
     site.runtime.parking[0].park(job, 9000)

@@ -3,6 +3,7 @@
 from celery_retrykit.guards.breaker_status import BreakerStatus
 from celery_retrykit.inline.retrier import Retrier, retry
 from celery_retrykit.operations.breakers import breakers, force_breaker
+from celery_retrykit.operations.erasing import Erased, erase
 from celery_retrykit.operations.errors import RequeueError
 from celery_retrykit.operations.overrides import clear_override, override_policy
 from celery_retrykit.operations.pauses import pause, resume
@@ -41,6 +42,7 @@ __all__ = [
     "BreakerStatus",
     "Discard",
     "DurableFunction",
+    "Erased",
     "Exponential",
     "Fixed",
     "GiveUp",
@@ -66,6 +68,7 @@ __all__ = [
     "clear_override",
     "current_context",
     "durable",
+    "erase",
     "force_breaker",
     "get_policy",
     "override_policy",

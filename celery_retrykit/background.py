@@ -5,6 +5,7 @@ from functools import partial
 from celery_retrykit.alerts.delivery import send_alerts
 from celery_retrykit.jobs.dispatcher import POLL, dispatch_due, send_unsent_requeues
 from celery_retrykit.jobs.indexing import Indexer
+from celery_retrykit.jobs.neighbours import sign_in
 from celery_retrykit.jobs.presence import Presence
 from celery_retrykit.jobs.retention import prune
 from celery_retrykit.operations.auto_requeue import watch_incidents
@@ -53,7 +54,10 @@ def duties(runtime: Runtime, presence: Presence) -> list[dict[str, Duty]]:
         f"the index of parked jobs ({n})": Indexer(runtime, s) for n, s in enumerate(runtime.parking, 1)
     }
     if runtime.failures:
-        groups += [{"the index of rows": Indexer(runtime), **indexers}, {"the heartbeat": presence}]
+        groups += [
+            {"the index of rows": Indexer(runtime), **indexers},
+            {"the heartbeat": presence, "other deployments": partial(sign_in, runtime)},
+        ]
     if runtime.controls:
         steering: dict[str, Duty] = {
             "paused jobs": partial(release_resumed, runtime),

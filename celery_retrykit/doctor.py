@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from celery import Celery
@@ -10,16 +11,19 @@ from redis import ResponseError
 
 from celery_retrykit.checks import doubts, problems
 from celery_retrykit.execution.cover import cover_of
-from celery_retrykit.jobs import presence
+from celery_retrykit.jobs import neighbours, presence
 from celery_retrykit.log import error_line
+from celery_retrykit.messages.envelope import MissingKey, UnreadableMessage
 from celery_retrykit.operations.activity import by_whom
 from celery_retrykit.operations.backlog import measure_backlog, measure_unsent
 from celery_retrykit.operations.orders import in_words_until
 from celery_retrykit.operations.overrides import effects
 from celery_retrykit.operations.pauses import pauses
+from celery_retrykit.policy.decision import Reason
 from celery_retrykit.policy.durations import in_words
 from celery_retrykit.runtime import Runtime, get_runtime
 from celery_retrykit.stores import redis_client
+from celery_retrykit.stores.failures import RowFilter
 from celery_retrykit.stores.orders import Order
 from celery_retrykit.task.protection import protected_tasks
 from celery_retrykit.worker import patches
@@ -28,6 +32,7 @@ RECOMMENDED_VISIBILITY = 60
 _SHORTEST_VISIBILITY = 3
 _LONGEST_VISIBILITY = 600
 _OVERDUE = 30.0
+_SAMPLE = 50
 #: A healthy send passes through the outbox in less.
 _UNSENT_FOR = 1.0
 
@@ -52,6 +57,8 @@ def examine(app: Celery) -> list[Finding]:
         "the database": _database,
         "the outbox": _outbox,
         "the stores": _backlog,
+        "other deployments": _neighbours,
+        "what is stored": _stored,
         "the pauses and overrides": _orders,
     }
     findings = [Finding("warning", *doubt) for doubt in doubts(app)]
@@ -176,6 +183,60 @@ def _outbox(runtime: Runtime) -> Iterator[Finding]:
         )
         fix = "See that the broker is up, and that a worker or a dispatcher is running."
         yield Finding("danger" if age > _OVERDUE else "warning", problem, fix)
+
+
+def _neighbours(runtime: Runtime) -> Iterator[Finding]:
+    if runtime.database and runtime.database.unapplied_migrations():
+        return
+    neighbours.sign_in(runtime)
+    for name in sorted(neighbours.others(runtime)):
+        is_apart = name and runtime.scope.environment and name != runtime.scope.environment
+        which = f"Another deployment{f' ({name!r})' * bool(name)} shares the key prefix {runtime.prefix!r}"
+        effect = (
+            "Each sends only its own jobs, but sees the other's."
+            if is_apart
+            else "Each can send and cancel the other's jobs."
+        )
+        fix = (
+            "Give each a KEY_PREFIX or a Redis database of its own"
+            + ", and an ENVIRONMENT" * (not is_apart)
+            + "."
+        )
+        yield Finding("warning" if is_apart else "danger", f"{which}. {effect}", fix)
+
+
+def _stored(runtime: Runtime) -> Iterator[Finding]:
+    """Goes by the newest rows and the soonest parked jobs."""
+    if runtime.failures is None or (runtime.database and runtime.database.unapplied_migrations()):
+        return
+    rows = [row for row in islice(runtime.failures.find(RowFilter()), _SAMPLE) if row.reason != Reason.ERASED]
+    parked = [
+        full
+        for store in runtime.parking
+        for job in islice(store.waiting(), _SAMPLE)
+        if (full := store.peek(job.key))
+    ]
+    scope, missing = runtime.scope, set[str]()
+    own = [runtime.failures.message(row.job_id) for row in rows if not scope.is_foreign(row.environment)]
+    own += [job.message for job in parked if not scope.is_foreign(job.environment)]
+    for message in own:
+        try:
+            runtime.codec.load(message)
+        except UnreadableMessage as error:
+            missing |= {str(error)} if isinstance(error, MissingKey) else set()
+    for problem in sorted(missing):
+        yield Finding(
+            "danger", f"Some jobs wait for a key. {problem}", "Add that key. Nothing is lost meanwhile."
+        )
+    if scope.keyring and not missing and not all(map(runtime.codec.has_current_key, own)):
+        yield Finding(
+            "warning", "Some jobs are not encrypted with the first key.", "Run: retrykit rotate-keys"
+        )
+    for name in sorted({job.environment for job in parked if scope.is_foreign(job.environment)}):
+        problem = f"Some parked jobs belong to the environment {name!r}, and nothing here sends them."
+        yield Finding(
+            "warning", problem, "To take them over: retrykit waiting --task '*' --run-now --any-environment"
+        )
 
 
 def _orders(runtime: Runtime) -> Iterator[Finding]:

@@ -8,6 +8,8 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
+from celery_retrykit.text import explained
+
 MASK = "********"
 #: An argument whose name nobody knows may be a secret.
 UNNAMED = "#*"
@@ -78,6 +80,7 @@ class Redactor:
 
     def text(self, text: str) -> str:
         """Mask every known secret, credentials in URLs, and the values of fields with secret names."""
+        text = explained(text)
         for value in sorted(self._values_in(text), key=len, reverse=True):
             if len(value) >= _SHORT:
                 text = text.replace(value, MASK)

@@ -26,6 +26,7 @@ from celery_retrykit.stores.redis_counters import RedisCounters
 from celery_retrykit.stores.redis_failures import RedisFailures
 from celery_retrykit.stores.redis_parking import RedisParking
 from celery_retrykit.stores.redis_unique import RedisUniqueKeys
+from celery_retrykit.stores.scrubbing import Scrub
 from celery_retrykit.stores.trends import RedisTrends, Trends
 from celery_retrykit.stores.unique import UniqueKeys
 
@@ -72,6 +73,9 @@ class Database(Protocol):
     def closer(self) -> Callable[[], None]:
         """A function that closes the calling thread's connection, from any thread."""
 
+    def scrub(self, scrub: Scrub) -> int:
+        """Rewrite the texts that only Django has: incidents' samples, the admin's log, and tasks' results."""
+
     def unapplied_migrations(self) -> list[str]: ...
 
 
@@ -88,7 +92,8 @@ class Runtime:
         self.app = app
         self.settings = settings
         self.publisher = publisher
-        self.codec = Codec(app)
+        self.scope = settings.scope
+        self.codec = Codec(app, self.scope.keyring)
         self.database_for = _database_for
         #: Only a worker opens a pickle.
         self.is_worker = False
@@ -123,7 +128,7 @@ class Runtime:
     def failures(self) -> FailureStore | None:
         if self.database:
             return self.database.failures
-        return RedisFailures(self.redis, self.prefix) if self.redis else None
+        return RedisFailures(self.redis, self.prefix, self.scope) if self.redis else None
 
     @cached_property
     def batches(self) -> BatchStore:
@@ -148,16 +153,16 @@ class Runtime:
     @cached_property
     def controls(self) -> Controls | None:
         if self.database:
-            return Controls(self.database.controls)
-        return Controls(RedisControls(self.redis, self.prefix)) if self.redis else None
+            return Controls(self.database.controls, self.scope)
+        return Controls(RedisControls(self.redis, self.prefix), self.scope) if self.redis else None
 
     @cached_property
     def board(self) -> Board:
-        return Board(self.controls.store if self.controls else None)
+        return Board(self.controls)
 
     @cached_property
     def redis_parking(self) -> RedisParking | None:
-        return RedisParking(self.redis, self.prefix) if self.redis else None
+        return RedisParking(self.redis, self.prefix, self.scope) if self.redis else None
 
     @cached_property
     def parking(self) -> list[ParkingStore]:

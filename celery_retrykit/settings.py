@@ -1,6 +1,7 @@
 """The RETRYKIT setting: from Django's settings, or from `app.conf.retrykit`."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -13,7 +14,7 @@ from urllib.parse import urlsplit
 
 from celery import Celery
 from celery.app import app_or_default
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from celery_retrykit.policy.durations import Duration, to_seconds
 from celery_retrykit.policy.errors import PolicyError, blame, brief
@@ -22,6 +23,10 @@ from celery_retrykit.policy.references import Listeners, load_listeners
 from celery_retrykit.policy.registry import Registry
 from celery_retrykit.policy.retry_policy import RetryPolicy
 from celery_retrykit.redaction import Redactor
+from celery_retrykit.stores.scope import Scope
+from celery_retrykit.stores.sealing import Keyring
+
+_SHORTEST_KEY = 32
 
 
 def _check_redis_url(url: str) -> str:
@@ -66,6 +71,28 @@ def _to_address(value: object) -> tuple[str, int]:
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
+def _to_keys(value: object) -> tuple[str, ...]:
+    """No message shows a key."""
+    given = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    keys = [key.decode(errors="surrogateescape") if isinstance(key, bytes) else key for key in given]
+    for number, key in enumerate(keys, 1):
+        if not isinstance(key, str) or len(key.strip()) < _SHORTEST_KEY:
+            found = f"has {len(key.strip())}" if isinstance(key, str) else f"is {type(key).__name__}"
+            raise PolicyError(
+                f"a key is a text of {_SHORTEST_KEY} characters or more, and key {number} {found}."
+            )
+    if keys and not find_spec("cryptography"):
+        raise PolicyError("needs the extra 'encryption' of celery-retrykit.")
+    return tuple(str(key).strip() for key in keys)
+
+
+def _to_environment(value: object) -> str | None:
+    name = value.strip().lower() if isinstance(value, str) else value
+    if name is None or (isinstance(name, str) and re.fullmatch(r"[\w .:/-]{0,64}", name, re.ASCII)):
+        return name or None
+    raise PolicyError(f"{brief(value)} is not a name of up to 64 letters and digits, such as 'production'.")
+
+
 def _to_choice(value: object) -> object:
     """True, or names and globs. A word from the environment, such as "true", is not taken for a name."""
     switches = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False, "none": False}
@@ -106,6 +133,8 @@ class Settings(Model):
     REDACT: Names = ()
     NEVER_REDACT: Names = ()
     RETENTION: Annotated[Retention, BeforeValidator(_to_retention)] = Retention()
+    ENCRYPTION_KEYS: Annotated[tuple[str, ...], BeforeValidator(_to_keys), Field(repr=False)] = ()
+    ENVIRONMENT: Annotated[str | None, BeforeValidator(_to_environment)] = None
     MAIL_ADMINS: bool = False
     ALERT_WEBHOOKS: Annotated[tuple[WebAddress, ...], Listed, BeforeValidator(lambda value: value or ())] = ()
     SITE_URL: WebAddress | None = None
@@ -114,6 +143,10 @@ class Settings(Model):
 
     def redactor(self, more_names: Iterable[str] = ()) -> Redactor:
         return Redactor([*self.REDACT, *more_names], self.NEVER_REDACT)
+
+    @cached_property
+    def scope(self) -> Scope:
+        return Scope(Keyring(self.ENCRYPTION_KEYS), self.ENVIRONMENT or "")
 
     @cached_property
     def covers(self) -> dict[Any, Any]:

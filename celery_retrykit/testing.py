@@ -1,9 +1,11 @@
 """For your own tests: a task's real policy, with no broker, no store and no waiting."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 from celery import Celery, Task
@@ -13,6 +15,10 @@ from celery_retrykit.execution.cover import is_protected
 from celery_retrykit.execution.local import MOST_RUNS
 from celery_retrykit.inline.call import skipped_waits
 from celery_retrykit.jobs.signatures import signature_of
+from celery_retrykit.messages.header import dump_state
+from celery_retrykit.operations import exports, replaying
+from celery_retrykit.operations.errors import RequeueError
+from celery_retrykit.operations.exports import StoredJob
 from celery_retrykit.policy.progress import Attempt
 from celery_retrykit.runtime import Runtime, get_runtime
 from celery_retrykit.stores.memory import MemoryFailures
@@ -38,11 +44,14 @@ class TaskRun:
 
 
 def run_task(task: Any, /, *args: Any, **kwargs: Any) -> TaskRun:
-    """Run a RetryTask, a protected task or a durable function through all its attempts, and say what happened.
+    """Take a RetryTask, a protected task, a durable function or a loaded job through all its attempts.
 
     `headers=` are the message's, unless the task takes such an argument; then give a signature that has them set.
     """
-    headers = None
+    headers, stored = None, task if isinstance(task, StoredJob) else None
+    if stored:
+        headers, args, kwargs = stored.headers, *copy.deepcopy((tuple(stored.args), stored.kwargs | kwargs))
+        task = replaying.task_of(get_runtime(), stored)
     if isinstance(task, Signature):
         headers, args, kwargs = task.options.get("headers"), (*args, *task.args), task.kwargs | kwargs
         task = task.type
@@ -57,9 +66,11 @@ def run_task(task: Any, /, *args: Any, **kwargs: Any) -> TaskRun:
     options = {"headers": headers or {}}
     real = get_runtime(task.app)
     runtime = Runtime(real.app, real.settings, real.publisher)
-    runtime.failures, runtime.trends = MemoryFailures(), None
+    runtime.failures, runtime.trends, runtime.database, runtime.counters = MemoryFailures(), None, None, None
     given = list(args), kwargs
     job = eager.new_job(runtime, task, given, options)
+    if stored:
+        job = replace(job, header=job.header.but(state=dump_state(stored.state)))
     (job, context, _, waits), result = eager.run_eagerly(job, partial(Task.apply, task), options, given)
     if job.is_last_run and context.reason:
         raise RuntimeError(f"{task.name} is still retrying after {MOST_RUNS:,} runs.")
@@ -79,6 +90,29 @@ def run_task(task: Any, /, *args: Any, **kwargs: Any) -> TaskRun:
         history=context.history,
         state=context.state,
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedJob(StoredJob):
+    def replay(self) -> Any:
+        """One attempt, as `retrykit replay` makes it. Returns its result, or raises its error."""
+        replayed = replaying.replay(get_runtime(), self)
+        if replayed.error:
+            raise replayed.error
+        return replayed.result
+
+    def run(self) -> TaskRun:
+        """All its attempts, as after a requeue."""
+        return run_task(self)
+
+
+def load_job(path: str | Path, id: str | None = None, *, trust_pickle: bool = False) -> LoadedJob:
+    """The job in a file that `retrykit export` has written. If it has several, `id` is the start of one's id."""
+    if len(jobs := exports.read(path, id, trust_pickle)) > 1:
+        raise RequeueError(
+            f"{path} has {len(jobs):,} such jobs. Give the id of one, such as {jobs[0].task_id!r}."
+        )
+    return LoadedJob(**vars(jobs[0]))
 
 
 def _takes(task: Task, name: str) -> bool:

@@ -3,6 +3,9 @@
 import re
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+#: Text that is encrypted (stores/sealing.py), with its key's id.
+SEALED = "sealed:1:"
+SEALED_TEXT = re.compile(SEALED + r"([0-9a-f]{8}):([A-Za-z0-9_=-]{36,})~")
 _GAP = " [...] "
 
 
@@ -24,3 +27,12 @@ def one_line(text: str, limit: int) -> str:
 
 def count_of(number: int, thing: str = "job") -> str:
     return f"{number:,} {thing}{'s' * (number != 1)}"
+
+
+def explained(text: str) -> str:
+    """For people: what could not be decrypted says so."""
+    return (
+        SEALED_TEXT.sub(r"(encrypted with the key \1, which this process lacks)", text)
+        if SEALED in text
+        else text
+    )

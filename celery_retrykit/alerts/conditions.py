@@ -7,6 +7,7 @@ from functools import partial
 from itertools import chain, islice, takewhile
 
 from celery_retrykit.operations import auto_requeue, breakers
+from celery_retrykit.operations.arguments import redactor_for
 from celery_retrykit.operations.backlog import LATE, measure_lateness
 from celery_retrykit.policy.durations import in_words
 from celery_retrykit.runtime import Runtime
@@ -38,10 +39,12 @@ def incidents(runtime: Runtime) -> Iterator[Condition]:
         row = store.newest(RowFilter(fingerprint=fingerprint, statuses=(Status.FAILED,)))
         if row is None:
             return fingerprint, ""
-        message = runtime.settings.redactor().text(row.exception_message)
+        message = redactor_for(runtime, row).text(row.exception_message)
         return f"{row.task_name}, {row.exception_type}", f"{row.exception_type}: {message}"
 
-    groups = store.groups(RowFilter(statuses=(Status.FAILED, Status.REQUEUED)), False)
+    groups = store.groups(
+        RowFilter(statuses=(Status.FAILED, Status.REQUEUED), environment=runtime.scope.environment), False
+    )
     for fingerprint, group in {
         g.fingerprint: g for g in sorted(groups, key=lambda g: g.status == Status.FAILED)
     }.items():
@@ -67,7 +70,9 @@ def open_breakers(runtime: Runtime) -> Iterator[Condition]:
 
 def paused_batches(runtime: Runtime) -> Iterator[Condition]:
     """Those that have braked themselves, and wait for a person."""
-    for batch in runtime.batches.latest(50):
+    for batch in (
+        each for each in runtime.batches.latest(50) if not runtime.scope.is_foreign(each.environment)
+    ):
         if (
             batch.status == BatchStatus.PAUSED
             and batch.by != auto_requeue.BY

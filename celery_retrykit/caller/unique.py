@@ -56,7 +56,7 @@ def key_for(
         raise PolicyError(problem, "unique", f"Task {name!r}")
     else:
         text = key_text(key_value(spec.key, signature, args, kwargs)) or ""
-    return digest(spec.name or (task.name if task else name), text) if text else None
+    return digest(spec.name or (task.name if task else name), text + runtime.scope.suffix) if text else None
 
 
 def send(runtime: Runtime, spec: UniqueSpec, key: str, write: Write) -> str:

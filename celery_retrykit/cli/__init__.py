@@ -8,7 +8,17 @@ from typing import Any
 import click
 from celery import current_app
 
-from celery_retrykit.cli import acting, batches, breakers, deployment, failed, history, steering, waiting
+from celery_retrykit.cli import (
+    acting,
+    batches,
+    breakers,
+    data,
+    deployment,
+    failed,
+    history,
+    steering,
+    waiting,
+)
 from celery_retrykit.log import error_line
 from celery_retrykit.operations.errors import RequeueError
 from celery_retrykit.policy.errors import PolicyError
@@ -43,6 +53,7 @@ for _command in (
     *batches.COMMANDS,
     *breakers.COMMANDS,
     *steering.COMMANDS,
+    *data.COMMANDS,
     *history.COMMANDS,
     *deployment.COMMANDS,
 ):

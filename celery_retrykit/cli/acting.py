@@ -12,6 +12,7 @@ from tqdm import tqdm
 from celery_retrykit.cli.failed import filter_options, misspelt_task, where
 from celery_retrykit.cli.output import (
     dry_run_option,
+    environment_option,
     in_sentences,
     json_option,
     say,
@@ -38,12 +39,12 @@ class _BulkAction:
         self.dry_run, self.as_json, everything = (
             options.pop(name) for name in ("dry_run", "as_json", "everything")
         )
-        queue = options.pop("queue", None)
+        queue, self.any_environment = options.pop("queue", None), options.pop("any_environment")
         if not (everything or any(options.values())):
             raise click.UsageError("Name the jobs by id or with a filter, or pass --all.")
         options["ids"] = search.whole_ids(self.runtime, options["ids"])
         self.where, self.unknown = where(self.runtime, options), set(options["ids"])
-        self.requeuer = Requeuer(self.runtime, by=user(), queue=queue)
+        self.requeuer = Requeuer(self.runtime, by=user(), queue=queue, any_environment=self.any_environment)
         self.matched = self.done = 0
         self.facts: dict[str, Any] = {}
         self.lines: list[str] = []
@@ -53,7 +54,11 @@ class _BulkAction:
         for row in tqdm(found, unit=" jobs", delay=1, leave=False, disable=None):
             self.matched += 1
             self.unknown -= {row.job_id, row.task_id}
-            if row.state in self.allowed:
+            if self.runtime.scope.is_foreign(row.environment) and not self.any_environment:
+                self.requeuer.skipped[
+                    f"stored by the environment {row.environment!r} (see --any-environment)"
+                ] += 1
+            elif row.state in self.allowed:
                 yield row
             else:
                 self.requeuer.skipped[whereabouts(row)] += 1
@@ -159,6 +164,7 @@ _all_option = click.option("--all", "everything", is_flag=True, help="Every fail
 )
 @click.option("--queue", metavar="NAME", help="Send the jobs to this queue, in place of their own.")
 @click.option("--force", is_flag=True, help="Also send a requeued job again, if the broker lost its message.")
+@environment_option
 @dry_run_option
 @json_option
 @click.pass_obj
@@ -180,6 +186,7 @@ def requeue(app: Celery, /, rate: float | None, force: bool, **options: Any) -> 
 @click.command()
 @filter_options
 @_all_option
+@environment_option
 @dry_run_option
 @json_option
 @click.pass_obj

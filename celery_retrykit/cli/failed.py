@@ -21,7 +21,7 @@ from celery_retrykit.jobs.describing import preview_text
 from celery_retrykit.jobs.revocations import parked_keys
 from celery_retrykit.messages.envelope import UnreadableMessage
 from celery_retrykit.operations import search
-from celery_retrykit.operations.arguments import Arguments
+from celery_retrykit.operations.arguments import Arguments, redactor_for
 from celery_retrykit.policy.durations import to_seconds
 from celery_retrykit.policy.errors import suggest
 from celery_retrykit.runtime import Runtime, get_runtime
@@ -40,6 +40,7 @@ _SUMMARY = (
     "fingerprint",
     "failed_at",
     "part",
+    "environment",
 )
 
 
@@ -105,11 +106,20 @@ def misspelt_task(app: Celery, pattern: str | None) -> str:
     return f"No task is named {pattern!r}. {suggest(pattern, [n for n in names if pattern in n] or names)}"
 
 
+def masked(runtime: Runtime, row: Row) -> Row:
+    redactor = redactor_for(runtime, row)
+    return replace(
+        row.changed_texts(redactor.text),
+        part=row.part and redactor.text(row.part),
+        preview=preview_text(row.preview, redactor, 60),
+    )
+
+
 def _summary(row: Row) -> dict[str, Any]:
     return {name: getattr(row, name) for name in _SUMMARY}
 
 
-def _say_rows(runtime: Runtime, rows: list[Row]) -> None:
+def _say_rows(rows: list[Row]) -> None:
     say_table(
         ("TASK ID", "TASK", "STATUS", "REASON", "ATTEMPTS", "FAILED", "ARGUMENTS", "ERROR"),
         (
@@ -120,7 +130,7 @@ def _say_rows(runtime: Runtime, rows: list[Row]) -> None:
                 r.reason,
                 r.attempts,
                 from_now(r.failed_at),
-                preview_text(r.preview, runtime.settings.redactor(), 60),
+                r.preview,
                 f"{r.exception_type}: {r.exception_message}",
             )
             for r in rows
@@ -141,11 +151,11 @@ def list_(app: Celery, /, limit: int, as_json: bool, **filters: Any) -> None:
         id_ for id_ in ids if search.may_be_cut_short(id_) and not any(store.find(RowFilter(ids=(id_,))))
     ]
     found = store.find(replace(where(runtime, filters), prefixes=tuple(prefixes)))
-    rows = list(islice(found, limit or None))
+    rows = [masked(runtime, row) for row in islice(found, limit or None)]
     if as_json:
         say_json([_summary(row) for row in rows])
     elif rows:
-        _say_rows(runtime, rows)
+        _say_rows(rows)
     else:
         say(f"No job matches. {misspelt_task(app, filters['task'])}".strip())
     if next(found, None):
@@ -167,7 +177,7 @@ def show(app: Celery, /, id_: str, as_json: bool) -> None:
     if len(rows) != 1:
         several = f"Several jobs have that task id. Name one: {', '.join(row.job_id for row in rows)}"
         raise click.ClickException(several if rows else f"No row has the id {id_!r}.")
-    row = rows[0]
+    row = masked(runtime, rows[0])
     arguments: dict[str, Any] | None = None
     try:
         arguments = Arguments(

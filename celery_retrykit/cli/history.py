@@ -10,6 +10,7 @@ from celery import Celery
 from celery_retrykit.cli.failed import duration, misspelt_task
 from celery_retrykit.cli.output import from_now, json_option, say, say_json, say_table
 from celery_retrykit.operations import trends
+from celery_retrykit.operations.activity import latest
 from celery_retrykit.runtime import get_runtime
 
 
@@ -59,10 +60,7 @@ def activity(app: Celery, limit: int, as_json: bool) -> None:
     """List what people have done, newest first."""
     runtime = get_runtime(app)
     runtime.need_failures()
-    actions = [
-        (datetime.fromtimestamp(a.at, UTC), a)
-        for a in (runtime.activity.latest(limit) if runtime.activity else ())
-    ]
+    actions = [(datetime.fromtimestamp(a.at, UTC), a) for a in latest(runtime, None, limit)]
     if as_json:
         say_json(
             [

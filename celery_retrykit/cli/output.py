@@ -12,14 +12,19 @@ import click
 from celery_retrykit.operations import readiness
 from celery_retrykit.policy import durations
 from celery_retrykit.runtime import Runtime
-from celery_retrykit.text import clean, count_of, one_line
+from celery_retrykit.text import clean, count_of, explained, one_line
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 
 
+environment_option = click.option(
+    "--any-environment", is_flag=True, help="Also take jobs that another ENVIRONMENT has stored."
+)
+
+
 def say(text: str, err: bool = False) -> None:
-    click.echo(clean(text, 1_000_000), err=err)
+    click.echo(clean(explained(text), 1_000_000), err=err)
 
 
 def say_json(data: Any) -> None:
@@ -28,7 +33,7 @@ def say_json(data: Any) -> None:
 
 
 def say_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    cells = [list(titles), *([one_line(str(cell), 160) for cell in row] for row in rows)]
+    cells = [list(titles), *([one_line(explained(str(cell)), 160) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

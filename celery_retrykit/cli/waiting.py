@@ -10,6 +10,7 @@ from celery import Celery
 from celery_retrykit.cli.failed import argument_option, part_option
 from celery_retrykit.cli.output import (
     dry_run_option,
+    environment_option,
     from_now,
     in_sentences,
     json_option,
@@ -20,6 +21,7 @@ from celery_retrykit.cli.output import (
     warn_of_obstacles,
 )
 from celery_retrykit.jobs.describing import preview_text
+from celery_retrykit.jobs.signatures import own_secret_names
 from celery_retrykit.operations import drain as draining
 from celery_retrykit.operations import search
 from celery_retrykit.operations.parked_search import STATES, Found, ParkedFilter, find
@@ -41,6 +43,7 @@ from celery_retrykit.text import count_of
 )
 @click.option("--run-now", is_flag=True, help="Make the jobs due.")
 @click.option("--cancel", is_flag=True, help="Give the jobs discarded rows, from which they can be requeued.")
+@environment_option
 @dry_run_option
 @json_option
 @click.pass_obj
@@ -53,6 +56,7 @@ def waiting(
     cancel: bool,
     dry_run: bool,
     as_json: bool,
+    any_environment: bool,
     **filters: Any,
 ) -> None:
     """List parked jobs, soonest first; run them now, or cancel them."""
@@ -66,7 +70,7 @@ def waiting(
     found, problems = _find(runtime, ParkedFilter(**filters), ids, limit, acting)
     jobs = found.jobs[:limit]
     if acting:
-        handler = Handler(runtime, user())
+        handler = Handler(runtime, user(), any_environment=any_environment)
         done = sum(
             dry_run or (handler.run_now(j.key, j.token) if run_now else handler.cancel(j.key)) for j in jobs
         )
@@ -109,7 +113,6 @@ def _say_jobs(runtime: Runtime, parked: list[Parked], as_json: bool, if_none: st
         names = ("task_id", "task_name", "why", "due_at", "unsent_since")
         say_json([{name: getattr(job, name) for name in names} | {"part": about.part} for job, about in jobs])
     elif jobs:
-        redactor = runtime.settings.redactor()
         say_table(
             ("TASK ID", "TASK", "WHY", "DUE", "ARGUMENTS"),
             (
@@ -118,7 +121,9 @@ def _say_jobs(runtime: Runtime, parked: list[Parked], as_json: bool, if_none: st
                     j.task_name,
                     _why(j),
                     "when released" if j.due_at.year > 2100 else from_now(j.due_at),
-                    preview_text(a.preview, redactor, 60),
+                    preview_text(
+                        a.preview, runtime.settings.redactor(own_secret_names(runtime, j.task_name)), 60
+                    ),
                 )
                 for j, a in jobs
             ),

@@ -11,7 +11,7 @@ from celery_retrykit.guards.gate import Gate
 from celery_retrykit.guards.guard import AlreadyDone, Applicant, Guard, Refusal
 from celery_retrykit.guards.script import Hold
 from celery_retrykit.jobs.dispatcher import hurry
-from celery_retrykit.jobs.sending import Outgoing, parking_key
+from celery_retrykit.jobs.sending import Outgoing, drop_if_revoked, parking_key
 from celery_retrykit.jobs.signatures import signature_of
 from celery_retrykit.policy.decision import Failure, Reason
 from celery_retrykit.policy.durations import in_words
@@ -63,6 +63,7 @@ def pass_guards(
         reason = Reason.HELD_TOO_LONG if context.held >= job.policy.max_hold else Reason.EXHAUSTED
         return gate, Failure(too_long, final=reason, ran=False)
     if refusal.held:
+        drop_if_revoked(runtime, job.envelope)
         return gate, Held()
     wait = min(_OUTAGE_WAIT, patience) if refusal.outage else 0
     return gate, Held(next=waiting(wait, "outage", job.header.ticket))

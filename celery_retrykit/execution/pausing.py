@@ -20,14 +20,14 @@ _OUTAGE_WAIT = 5.0
 
 def hold_if_paused(job: Job) -> Held | None:
     own = (pause for pause in job.pauses if pause.is_on and pause.names(job.task.name))
-    if (pause := next((each for each in own if each.key is None or each.key in _keys(job)), None)) is None:
+    if (pause := next((each for each in own if each.covers(partial(_keys, job))), None)) is None:
         return None
     now, runtime = time.time(), job.runtime
     paused = Paused(since=now, expires=job.envelope.time_in("expires", runtime.app.timezone))
     header = job.header.but(pause=paused, ticket=job.header.ticket or now, not_before=None)
     envelope = job.envelope.with_headers(header, expires=None)
     held = Outgoing(
-        envelope, (header.ticket or now) + FOR_GOOD, f"pause {pause.title}"[:255], lane=pause.lane
+        envelope, (header.ticket or now) + FOR_GOOD, f"pause {pause.pattern}"[:255], lane=pause.lane
     )
     try:
         first_that_works([partial(park, runtime, store, held) for store in runtime.parking])

@@ -1,11 +1,13 @@
 """The breakers in Redis, as people see them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 
 from celery_retrykit.guards.script import Script
 from celery_retrykit.policy.durations import from_now
+from celery_retrykit.stores.scope import Scope
 from celery_retrykit.text import count_of
 
 STATES = ("open", "half_open", "closed")
@@ -27,6 +29,8 @@ class BreakerStatus:
     since: datetime | None
     id: str
     forced_by: str = ""
+    #: It belongs to another environment on the same Redis, and holds no job of this one.
+    is_foreign: bool = False
     #: While it is half-open: how many probes decide, and how those that have reported went.
     probes: int = 0
     probes_succeeded: int = 0
@@ -96,7 +100,7 @@ class BreakerList:
         """By name, the keys that have had a call lately, failed or not."""
         found: dict[str, list[str]] = {}
         for entry in self.client.zrevrange(self.script.known, 0, -1):
-            name, _, key = entry.decode().partition("\n")
+            name, _, key = self._open(entry).partition("\n")
             found.setdefault(name, []).append(key)
         return found
 
@@ -107,10 +111,30 @@ class BreakerList:
             pipeline.hgetall(data).zcard(queue)
         replies = pipeline.execute()
         return [
-            _status(id_, {name.decode(): value.decode() for name, value in fields.items()}, held)
+            _status(
+                id_,
+                {name.decode(): self._open(value) for name, value in fields.items()},
+                held,
+                self.script.scope,
+            )
             for id_, fields, held in zip(ids, replies[::2], replies[1::2], strict=True)
             if fields
         ]
+
+    def rewrite_keys(self, change: Callable[[str], str], is_for_all: bool) -> None:
+        """Of those that are listed, and of the list of known keys."""
+        seal = partial(self.script.scope.keyring.seal, is_alike=True)
+        for status in self.all():
+            if status.key and (is_for_all or change(status.key) != status.key):
+                self.client.hset(self.script.keys_of(status.id)[0], "key", seal(change(status.key)))
+        for entry, at in self.client.zrange(self.script.known, 0, -1, withscores=True):
+            name, _, key = self._open(entry).partition("\n")
+            if is_for_all or change(key) != key:
+                self.client.zrem(self.script.known, entry)
+                self.client.zadd(self.script.known, {f"{name}\n{seal(change(key))}": at})
+
+    def _open(self, stored: bytes) -> str:
+        return self.script.scope.keyring.open(stored.decode())
 
     def _tidy(self) -> None:
         """Forget what has expired, and list by state whatever the first release has added or dropped."""
@@ -126,7 +150,7 @@ def _starting(prefix: str) -> tuple[str, str]:
     return f"[{prefix}\n", f"({prefix}\v"
 
 
-def _status(id_: str, fields: dict[str, str], held: int) -> BreakerStatus:
+def _status(id_: str, fields: dict[str, str], held: int, scope: Scope) -> BreakerStatus:
     window, is_open = fields.get("window", ""), fields.get("state") == "open" and "forced" not in fields
     return BreakerStatus(
         name=fields.get("name", ""),
@@ -138,6 +162,7 @@ def _status(id_: str, fields: dict[str, str], held: int) -> BreakerStatus:
         held=held,
         since=datetime.fromtimestamp(float(fields["since"]), UTC) if "since" in fields else None,
         id=id_,
+        is_foreign=id_.count(":") > 1 and not (scope.suffix and id_.endswith(scope.suffix)),
         forced_by=fields.get("by", "") if "forced" in fields else "",
         probes=int(fields.get("probes", 1)),
         probes_succeeded=fields.get("probed", "").count("0"),

@@ -94,7 +94,7 @@ class Guard(Generic[Spec]):
         shown_key: str | None,
     ) -> None:
         self.state, self.spec, self.applicant = state, spec, applicant
-        self.id = guard_id(self.kind, name, key)
+        self.id = guard_id(self.kind, name, key, state.scope.suffix)
         self.name, self.shown_key = one_line(name, 140), shown_key
         self._renewal: Step | None = None
 

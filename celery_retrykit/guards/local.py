@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from celery_retrykit.guards.script import Answer, Hold
+from celery_retrykit.stores.scope import PLAIN
 
 S = TypeVar("S")
 
@@ -17,6 +18,7 @@ class LocalState(Generic[S]):
     """Answers as the guard's script does. Past 10,000 keys, the least recently used is forgotten."""
 
     blank: Callable[[], S]
+    scope = PLAIN
 
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self.clock = clock

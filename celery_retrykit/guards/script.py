@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from celery_retrykit.capture import digest
+from celery_retrykit.messages.envelope import MissingKey
 from celery_retrykit.stores.parking import Parked
-from celery_retrykit.stores.redis_parking import LUA_PARKING, RedisParking, about_of, label_of
+from celery_retrykit.stores.redis_parking import LUA_PARKING, RedisParking
+from celery_retrykit.stores.scope import Scope
+from celery_retrykit.text import SEALED, explained
 
 GUARD_FORMAT = 1
 
@@ -22,10 +25,18 @@ _OK: list[Any] = [b"ok", b"", [], []]
 _PRELUDE = (
     LUA_PARKING
     + """
-local timers, index, by_state, entries, known, data, queue, leases = unpack(KEYS, #KEYS - 7)
+local timers, index, by_state, entries, known, data, queue, leases = unpack(KEYS, #KEYS - 10)
 local a = {}
 for i = 1, #ARGV, 2 do a[ARGV[i]] = ARGV[i + 1] end
 
+-- A breaker that was forced, or a result that was kept, by a process with no environment holds for all.
+if a.unnamed then
+  local shared = redis.call('HMGET', KEYS[#KEYS - 2], 'forced', 'result')
+  if shared[1] or shared[2] then
+    a.id = a.unnamed
+    data, queue, leases = unpack(KEYS, #KEYS - 2)
+  end
+end
 local function get(field) return redis.call('HGET', data, field) end
 local function put(...) redis.call('HSET', data, ...) end
 local function keep(key, seconds)
@@ -112,12 +123,15 @@ class Answer:
     change: tuple[str, str] | None = None
 
 
-def guard_id(kind: str, name: str, key: str | None) -> str:
-    return f"{kind}:{digest(name) if key is None else digest(name, key)}"
+def guard_id(kind: str, name: str, key: str | None, suffix: str = "") -> str:
+    """`suffix` is the environment's."""
+    return f"{kind}:{digest(name) if key is None else digest(name, key)}{suffix}"
 
 
 class GuardState(Protocol):
     """Where one kind of guard keeps its state: in Redis, or in this process."""
+
+    scope: Scope
 
     def call(self, op: str, id_: str, hold: Hold | None = None, **arguments: Any) -> Answer: ...
 
@@ -126,7 +140,7 @@ class Script:
     """A guard's state in Redis. `lua` defines the functions of `op`, which return {word, detail, woken, change}."""
 
     def __init__(self, lua: str, parking: RedisParking, prefix: str, timers: str) -> None:
-        self.client, self.parking_keys = parking.client, parking.redis_keys
+        self.client, self.parking, self.scope = parking.client, parking, parking.scope
         self.prefix = f"{prefix}:guard:{GUARD_FORMAT}"
         self.timers, self.index = f"{self.prefix}:{timers}", f"{self.prefix}:breakers"
         self.by_state, self.entries = f"{self.index}:by-state", f"{self.index}:entries"
@@ -135,14 +149,33 @@ class Script:
 
     def call(self, op: str, id_: str, hold: Hold | None = None, **arguments: Any) -> Answer:
         if hold:
-            arguments |= {"label": label_of(hold.parked, id_), "message": hold.parked.message}
-            arguments |= {"about": about_of(hold.parked), "wait": hold.wait, "ticket": hold.ticket}
-        pairs = {"op": op, "id": id_, "lease": LEASE, **arguments}
+            arguments |= {"label": self.parking.label_of(hold.parked, id_), "message": hold.parked.message}
+            arguments |= {
+                "about": self.parking.about_of(hold.parked),
+                "wait": hold.wait,
+                "ticket": hold.ticket,
+            }
+        keyring, unnamed = self.scope.keyring, id_.removesuffix(self.scope.suffix)
+        if keyring:
+            key, result = arguments.get("key"), arguments.get("result")
+            arguments |= {
+                "key": key and keyring.seal(key, True),
+                "result": result and keyring.seal(result.decode()),
+            }
+        pairs = {
+            "unnamed": unnamed if unnamed != id_ and op != "tick" else None,
+            "op": op,
+            "id": id_,
+            "lease": LEASE,
+            **arguments,
+        }
         shared = [self.timers, self.index, self.by_state, self.entries, self.known]
-        keys = [*self.parking_keys, *shared, *self.keys_of(id_)]
+        keys = [*self.parking.redis_keys, *shared, *self.keys_of(id_), *self.keys_of(unnamed)]
         reply = self._script(keys, [part for pair in pairs.items() if pair[1] is not None for part in pair])
         given: list[Any] = reply or []
         word, detail, woken, change = given + _OK[len(given) :]
+        if word == b"done" and (detail := keyring.open(detail.decode()).encode()).startswith(SEALED.encode()):
+            raise MissingKey(f"The result of the first job is {explained(detail.decode())[1:-1]}.")
         states = (change[0].decode(), change[1].decode()) if change else None
         return Answer(word.decode(), detail, tuple(key.decode() for key in woken), states)
 

@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from itertools import islice
@@ -26,7 +26,18 @@ from celery_retrykit.policy.retry_policy import RetryPolicy
 from celery_retrykit.redaction import MASK, UNNAMED, Redactor, by_name
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.failures import Row
-from celery_retrykit.stores.index import PART_LIMIT, About, facet, path_of, term_of, text_of, words_in
+from celery_retrykit.stores.index import (
+    INCOMPLETE,
+    PART_LIMIT,
+    About,
+    facet,
+    path_of,
+    spellings,
+    term_of,
+    text_of,
+    words_in,
+)
+from celery_retrykit.stores.sealing import Keyring
 from celery_retrykit.text import one_line
 
 #: The values nearest to the top are indexed.
@@ -41,7 +52,11 @@ def describe(
     runtime: Runtime, envelope: Envelope, error: str = "", trusted: bool = False, row: Row | None = None
 ) -> About:
     """Never raises. `trusted` is for a process that has decoded the message; `row` knows its task's parameters."""
-    words = [facet("word", word) for word in words_in(f"{envelope.task_name} {error[:2000]}")[:_MOST_WORDS]]
+    keyring = runtime.scope.keyring
+    words = [
+        spellings(facet("word", word), keyring)[0]
+        for word in words_in(f"{envelope.task_name} {error[:2000]}")[:_MOST_WORDS]
+    ]
     host = one_line(envelope.header().host or host_in(error), PART_LIMIT)
     try:
         args, kwargs, _ = envelope.payload(trusted or may_open(runtime, envelope))
@@ -52,12 +67,12 @@ def describe(
         return About(
             preview=json.dumps(_shortened(named, redactor, 3)),
             part=_label(runtime, envelope, redactor, args, kwargs) or host,
-            terms=tuple(dict.fromkeys([*islice(_terms(named, redactor), MOST_VALUES), *words])),
+            terms=tuple(dict.fromkeys([*_first_terms(named, redactor, keyring), *words])),
         )
     except Exception as problem:
         if not isinstance(problem, UnreadableMessage):
             warn_rarely("Cannot read a job's arguments, so no search finds it by them", problem)
-        return About(part=host, terms=tuple(words))
+        return About(part=host, terms=(INCOMPLETE, *words))
 
 
 def may_open(runtime: Runtime, envelope: Envelope) -> bool:
@@ -69,7 +84,10 @@ def may_open(runtime: Runtime, envelope: Envelope) -> bool:
 
 def preview_text(preview: str | None, redactor: Redactor, limit: int = 160) -> str:
     """Such as `order_id=4711, token='********'`. It is masked again, for names that have become secret since."""
-    named = redactor.value(json.loads(preview or "{}"))
+    if not (preview or "{").startswith("{"):
+        return redactor.text(preview or "")  # it could not be decrypted
+    named = json.loads(preview or "{}")
+    named = redactor.learn(named).value(named)
     text = ", ".join(f"{name}={value!r}" for name, value in named.items())
     return one_line(text if len(text) <= limit else f"{text[: limit - 3]}...", 4 * limit)
 
@@ -125,22 +143,58 @@ def _members(value: Any) -> Mapping[Any, Any] | None:
     return {name: getattr(value, name, None) for name in fields if not name.startswith("_")} or None
 
 
-def _terms(named: Mapping[str, Any], redactor: Redactor) -> Iterator[str]:
+def values_in(
+    named: Mapping[str, Any], is_secret: Callable[[object], bool], most: float
+) -> Iterator[tuple[str, Any] | None]:
+    """Each value with its path, the nearest to the top first. None stands for some that are left out."""
     pending: deque[tuple[tuple[object, ...], Any]] = deque([((), named)])
-    for _ in range(_MOST_LOOKED_AT):
-        if not pending:
-            return
+    seen: set[int] = set()
+    while pending:
         path, value = pending.popleft()
-        room = max(_MOST_LOOKED_AT - len(pending), 0)
-        if (members := _members(value)) is not None:
-            items = islice(members.items(), room)
-            pending += [((*path, name), item) for name, item in items if not redactor.is_secret(name)]
-        elif isinstance(value, list | tuple | set | frozenset):
-            pending += (
-                [] if redactor.is_secret_pair(value) else [(path, item) for item in islice(value, room)]
+        members = _members(value)
+        if members is None and not isinstance(value, list | tuple | set | frozenset):
+            yield path_of(path), value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            is_pair = (
+                isinstance(value, list | tuple)
+                and len(value) == 2
+                and isinstance(value[0], str)
+                and is_secret(value[0][:40])
             )
-        elif 0 < len(text := text_of(value)) <= _LONGEST_VALUE and MASK not in (text := redactor.text(text)):
-            yield term_of(text, path_of(path))
+            items = (
+                []
+                if is_pair
+                else members.items()
+                if members is not None
+                else [(None, item) for item in value]
+            )
+            kept = [
+                (path if name is None else (*path, name), item)
+                for name, item in items
+                if name is None or not is_secret(name)
+            ]
+            # A secret value is left out by its own name. One that has more inside may hide others.
+            hides = any(is_secret(n) and not _is_plain(i) for n, i in items if n is not None)
+            if len(kept) > most or is_pair or hides:
+                yield None
+            pending += kept[: int(min(most, len(kept)))]
+            most -= min(most, len(kept))
+
+
+def _is_plain(value: object) -> bool:
+    return value is None or isinstance(value, str | int | float | bytes)
+
+
+def _first_terms(named: Mapping[str, Any], redactor: Redactor, keyring: Keyring) -> Iterator[str]:
+    count = 0
+    for found in values_in(named, redactor.is_secret, _MOST_LOOKED_AT):
+        text = text_of(found[1]) if found else ""
+        if found is None or count == MOST_VALUES or len(text) > _LONGEST_VALUE:
+            yield INCOMPLETE
+        elif text and MASK not in redactor.text(text):
+            count += 1
+            yield spellings(term_of(text, found[0]), keyring)[0]
 
 
 def _shortened(value: Any, redactor: Redactor, depth: int) -> Any:

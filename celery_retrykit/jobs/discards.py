@@ -10,6 +10,7 @@ from dataclasses import replace
 from celery_retrykit.jobs import rows, unique_keys
 from celery_retrykit.log import logger, warn_rarely
 from celery_retrykit.messages.header import Header
+from celery_retrykit.policy.decision import Reason
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.failures import ROW_FORMAT, Row, Status
 
@@ -29,7 +30,11 @@ def _goes_on(runtime: Runtime, header: Header, running_since: float | None) -> b
     def step(row: Row) -> Row | None:
         nonlocal is_discarded
         is_discarded = row.status == Status.DISCARDED and row.generation >= header.generation
-        if row.generation != header.generation or row.format_version > ROW_FORMAT:
+        if (
+            row.generation != header.generation
+            or row.format_version > ROW_FORMAT
+            or row.reason == Reason.ERASED
+        ):
             return None
         if not is_discarded:
             return replace(row, running_since=running_since) if row.status == Status.REQUEUED else None

@@ -1,5 +1,6 @@
 """Moving due jobs from the stores to the broker. Any number of dispatchers may run, and any may be killed."""
 
+import random
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,7 +10,7 @@ from celery_retrykit.jobs import owed, refusals, revocations, rows
 from celery_retrykit.jobs.sending import drop
 from celery_retrykit.log import warn_rarely
 from celery_retrykit.messages.brokers.base import BrokerUnavailable
-from celery_retrykit.messages.envelope import Envelope, NewerFormat, UnreadableMessage
+from celery_retrykit.messages.envelope import Envelope, MissingKey, NewerFormat, UnreadableMessage
 from celery_retrykit.messages.header import Header, tie
 from celery_retrykit.messages.routes import route_to
 from celery_retrykit.messages.work import Ending
@@ -100,7 +101,8 @@ def _dispatch(runtime: Runtime, store: ParkingStore, job: Parked, revoked: bool)
         raise
     except Exception as error:
         warn_rarely("Cannot send a parked job; it stays parked", error)
-        store.release([job], _SKIP_FOR if isinstance(error, NewerFormat) else _AFTER_ERROR * 5)
+        is_for_another = isinstance(error, NewerFormat) and not isinstance(error, MissingKey)
+        store.release([job], _SKIP_FOR if is_for_another else _AFTER_ERROR * random.uniform(2, 5))
         return False
     return True
 

@@ -13,12 +13,12 @@ _EVERY = 1.0
 _noted: OrderedDict[str, float] = OrderedDict()
 
 
-def _mark(task_name: str, label: str) -> str:
-    return f"succeeded:{digest(task_name, label)}"
+def _mark(runtime: Runtime, task_name: str, label: str) -> str:
+    return f"succeeded:{digest(task_name, label)}{runtime.scope.suffix}"
 
 
 def note_success(runtime: Runtime, task_name: str, label: str) -> None:
-    mark, now = _mark(task_name, label), time.time()
+    mark, now = _mark(runtime, task_name, label), time.time()
     if now - _noted.get(mark, 0) < _EVERY or runtime.counters is None:
         return
     _noted[mark] = now
@@ -31,4 +31,4 @@ def note_success(runtime: Runtime, task_name: str, label: str) -> None:
 
 
 def last_success(runtime: Runtime, task_name: str, label: str) -> float:
-    return ((runtime.counters and runtime.counters.read(_mark(task_name, label))) or 0) / 1000
+    return ((runtime.counters and runtime.counters.read(_mark(runtime, task_name, label))) or 0) / 1000

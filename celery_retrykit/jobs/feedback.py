@@ -2,12 +2,15 @@
 
 from contextlib import suppress
 
+from celery_retrykit.jobs import tombstones
 from celery_retrykit.log import error_line, warn_rarely
 from celery_retrykit.policy.http import response_behind
 from celery_retrykit.runtime import Runtime
 
 
-def report_first_attempt(runtime: Runtime, batch: str | None, error: BaseException | None) -> None:
+def report_first_attempt(
+    runtime: Runtime, batch: str | None, error: BaseException | None, task_id: str = ""
+) -> None:
     if batch is None:
         return
     outcome = "ok" if error is None else "failed"
@@ -15,6 +18,7 @@ def report_first_attempt(runtime: Runtime, batch: str | None, error: BaseExcepti
         if error and (response := response_behind(error)) and response.status == 429:
             outcome = "throttled"
     try:
-        runtime.batches.count_first_attempt(batch, outcome, error_line(error) if error else "")
+        text = error_line(error) if error and not tombstones.is_erased(runtime, task_id) else ""
+        runtime.batches.count_first_attempt(batch, outcome, runtime.scope.keyring.seal(text))
     except Exception as problem:
         warn_rarely("Cannot tell a requeue how its job went", problem)

@@ -73,7 +73,9 @@ class Indexer:
             if job := store.peek(key):
                 envelope = self.runtime.codec.load(job.message)
                 if self.runtime.task_named(job.task_name) and not self._is_for_another(envelope):
-                    store.index(replace(job, about=describe_parked(self.runtime, envelope, job.why)))
+                    store.rewrite(
+                        replace(job, about=describe_parked(self.runtime, envelope, job.why), message=b"")
+                    )
                     return True
         return False
 

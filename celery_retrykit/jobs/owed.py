@@ -38,7 +38,11 @@ def send_owed(runtime: Runtime, job_id: str, deliver: Callable[[Runtime, Envelop
 
     def lease(row: Row) -> Row | None:
         mine = row.send_at is not None and row.send_at <= now and row.format_version <= ROW_FORMAT
-        return replace(row, send_at=now + _LEASE) if mine else None
+        return (
+            replace(row, send_at=now + _LEASE)
+            if mine and not runtime.scope.is_foreign(row.environment)
+            else None
+        )
 
     def settle(*events: dict[str, Any], **changes: Any) -> None:
         def step(row: Row) -> Row | None:
@@ -51,7 +55,8 @@ def send_owed(runtime: Runtime, job_id: str, deliver: Callable[[Runtime, Envelop
     try:
         envelope = _next_message(runtime, row)
         deliver(runtime, envelope)
-    except NewerFormat:
+    except NewerFormat:  # another process can open it
+        settle(send_at=time.time() + _RESEND_AFTER)
         raise
     except (UnreadableMessage, Unroutable) as error:
         status = Status.FAILED if row.status == Status.REQUEUED else row.status

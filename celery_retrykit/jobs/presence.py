@@ -36,7 +36,7 @@ class Presence:
 
     def _marks(self) -> list[str]:
         roles = [_DISPATCHER, *([_ANY_QUEUE, *map(_role, self.queues())] if self.queues else ())]
-        return [f"{role}:{self._slot}" for role in roles]
+        return [f"{role}{self.runtime.scope.suffix}:{self._slot}" for role in roles]
 
 
 def has_dispatcher(runtime: Runtime) -> bool:
@@ -57,6 +57,6 @@ def _absent(runtime: Runtime, roles: Sequence[str]) -> set[str]:
     """None is, while a process of an earlier release is alive, since that does not say what it does."""
     if (counters := runtime.counters) is None:
         return set(roles)
-    marks = counters.present([f"{role}:{slot}" for role in roles for slot in range(_SLOTS)])
-    absent = set(roles) - {mark.rpartition(":")[0] for mark in marks}
+    marks = {f"{role}{runtime.scope.suffix}:{slot}": role for role in roles for slot in range(_SLOTS)}
+    absent = set(roles) - {marks[mark] for mark in counters.present(list(marks))}
     return absent if absent and counters.read(_SHARED) in (None, _OURS) else set()

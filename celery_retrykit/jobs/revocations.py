@@ -1,5 +1,6 @@
 """Revocations that outlive the workers that heard them."""
 
+import time
 from collections.abc import Iterator, Sequence
 
 from celery.app.task import Context
@@ -40,6 +41,9 @@ def claim_parked(runtime: Runtime, task_id: str) -> Iterator[tuple[ParkingStore,
     for store in runtime.parking:
         for key in store.keys(f"{tie(task_id)}."):
             if job := store.claim(key, _LEASE):
+                if runtime.scope.is_foreign(job.environment):
+                    store.release([job], max(job.due - time.time(), 0))
+                    continue
                 yield store, job
 
 

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from celery_retrykit.capture import TRACEBACK_LIMIT, ErrorText, digest, type_of
-from celery_retrykit.jobs import unique_keys
+from celery_retrykit.jobs import tombstones, unique_keys
 from celery_retrykit.jobs.describing import describe
 from celery_retrykit.jobs.signatures import own_secret_names, parameters_of
 from celery_retrykit.jobs.trends import count_give_up
@@ -23,7 +23,7 @@ from celery_retrykit.outages import is_outage
 from celery_retrykit.policy.decision import Reason
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.failures import FailureStore, Row, Status
-from celery_retrykit.stores.index import About
+from celery_retrykit.stores.index import INCOMPLETE, About
 from celery_retrykit.text import clean, one_line
 
 EVENT_LIMIT = 200
@@ -47,7 +47,11 @@ def with_events(row: Row, *events: dict[str, Any], **changes: Any) -> Row:
 
 
 def change(
-    store: FailureStore, job_id: str, step: Callable[[Row], Row | None], message: bytes | None = None
+    store: FailureStore,
+    job_id: str,
+    step: Callable[[Row], Row | None],
+    message: bytes | None = None,
+    is_failure: bool = False,
 ) -> Row | None:
     """Save what `step` makes of the row, starting over if someone else saved first.
 
@@ -56,7 +60,7 @@ def change(
     for _ in range(_MOST_CONFLICTS):
         if (row := store.get(job_id)) is None or (changed := step(row)) is None:
             return None
-        if store.save(changed, message):
+        if store.save(changed, message, is_failure):
             return replace(changed, revision=changed.revision + 1)
     raise RuntimeError(f"The row of job {job_id} keeps changing.")
 
@@ -70,6 +74,8 @@ def record(
     """
     store, header = runtime.need_failures(), envelope.header()
     unique_keys.free(runtime, header)
+    if (ending.error or header.generation) and tombstones.is_erased(runtime, envelope.task_id):
+        return
     if ending.error is None:
         events = [*story_of(header), event(ending.status)]
         closed = {"status": ending.status, "send_at": None, "running_since": None}
@@ -80,7 +86,7 @@ def record(
     stored = replace(envelope, route=route).with_headers(
         header.but(work=None, home=None, notes=(), waited=None)
     )
-    message = runtime.codec.dump(stored)
+    message, environment = runtime.codec.dump(stored), runtime.settings.ENVIRONMENT
     try:
         new = _new_row(envelope, header, ending, ending.error, route.queue)
         if task := runtime.task_named(envelope.task_name):
@@ -89,13 +95,13 @@ def record(
             )
         if about or trusted or runtime.is_worker or envelope.is_safe_to_open:
             new = new.described(about or describe(runtime, stored, new.error_text, trusted))
-        is_news = _save_failure(store, header, new, message, ending)
+        is_news = _save_failure(store, header, replace(new, environment=environment), message, ending)
     except Exception as error:
         if is_outage(error):
             raise
         # Trying again would never help. The message is what a requeue needs, so the details make way.
         new = _bare_row(envelope, header, ending, route.queue, error)
-        is_news = _save_failure(store, header, new, message, ending)
+        is_news = _save_failure(store, header, replace(new, environment=environment), message, ending)
         warn_rarely("Cannot store the details of a job's failure, so its row has only its message", error)
     if is_news and ending.status != Status.DISCARDED:
         count_give_up(runtime, new.task_name)
@@ -103,7 +109,8 @@ def record(
 
 def _save_failure(store: FailureStore, header: Header, new: Row, message: bytes, ending: Ending) -> bool:
     """False if the row says so already, or has moved on."""
-    if header.generation == 0 and store.save(new, message):
+    is_failure = ending.status != Status.DISCARDED
+    if header.generation == 0 and store.save(new, message, is_failure):
         return True
 
     def again(row: Row) -> Row:
@@ -112,15 +119,17 @@ def _save_failure(store: FailureStore, header: Header, new: Row, message: bytes,
             kept = replace(
                 row, status=new.status, changed_at=new.changed_at, send_at=None, running_since=None
             )
+        if kept.terms and any(each["event"] == "edited" for each in row.history):
+            kept = replace(kept, terms=(*kept.terms, INCOMPLETE))
         return with_events(kept, *new.history)
 
     open_statuses = (Status.REQUEUED, Status.RESOLVED, Status.RECOVERED) if ending.overrules else _AWAITED
-    if _end_requeue(store, header, again, message, open_statuses):
+    if _end_requeue(store, header, again, message, open_statuses, is_failure):
         return True
     if store.get(header.job):
         _note_late_end(store, header, ending)
         return False
-    if not store.save(new, message):  # the row was deleted while its job ran
+    if not store.save(new, message, is_failure):  # the row was deleted while its job ran
         raise RuntimeError(f"The store refused the row of job {header.job}.")
     return True
 
@@ -158,13 +167,14 @@ def _end_requeue(
     step: Callable[[Row], Row],
     message: bytes | None = None,
     statuses: tuple[str, ...] = _AWAITED,
+    is_failure: bool = False,
 ) -> Row | None:
     def if_current(row: Row) -> Row | None:
         awaited = row.generation == header.generation and row.status in statuses
         # A row is behind its job after the database is restored from a backup.
         return step(row) if awaited or row.generation < header.generation else None
 
-    return change(store, header.job, if_current, message)
+    return change(store, header.job, if_current, message, is_failure)
 
 
 def _bare_row(envelope: Envelope, header: Header, ending: Ending, queue: str, refusal: Exception) -> Row:

@@ -18,7 +18,7 @@ from celery_retrykit.messages.work import Report, ResultToReport
 from celery_retrykit.policy.guards import HOLDERS
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.failures import Row
-from celery_retrykit.stores.index import SHORTEST_PREFIX, About, facet, id_facet
+from celery_retrykit.stores.index import SHORTEST_PREFIX, About, facet, id_facet, spellings
 from celery_retrykit.stores.parking import Parked, ParkingStore
 from celery_retrykit.text import one_line
 
@@ -68,7 +68,11 @@ def describe_parked(runtime: Runtime, envelope: Envelope, why: str) -> About:
     last = envelope.header().history[-1:]
     error = "".join(f"{each.error_type.rpartition('.')[2]} {each.message}" for each in last)
     about, task_id = describe(runtime, envelope, error), envelope.task_id
-    facets = (facet("task", envelope.task_name), facet("state", state_of(why)), facet("part", about.part))
+    facets = (
+        facet("task", envelope.task_name),
+        facet("state", state_of(why)),
+        spellings(facet("part", about.part), runtime.scope.keyring)[0],
+    )
     ids = (id_facet(task_id), id_facet(task_id[:SHORTEST_PREFIX]))
     return replace(about, terms=(*about.terms, *facets, *ids))
 
@@ -117,13 +121,15 @@ def park(runtime: Runtime, store: ParkingStore, outgoing: Outgoing) -> None:
     # A write that hangs may still happen, beside the copy that the next store takes. A ping that hangs is harmless.
     store.ping()
     store.park(outgoing.described(runtime), outgoing.wait)
+    drop_if_revoked(runtime, outgoing.envelope)
+
+
+def drop_if_revoked(runtime: Runtime, envelope: Envelope) -> None:
+    """For a job that has just been parked. A revoke, or an erasure, that came while it was out found nothing."""
     try:
-        # A revoke that came while the job was running found nothing to cancel.
-        if not revocations.is_notice(outgoing.envelope.header()) and revocations.revoked(
-            runtime, [outgoing.envelope.task_id]
-        ):
-            for each, job in revocations.claim_parked(runtime, outgoing.envelope.task_id):
-                drop(runtime, each, job)
+        if not revocations.is_notice(envelope.header()) and revocations.revoked(runtime, [envelope.task_id]):
+            for store, job in revocations.claim_parked(runtime, envelope.task_id):
+                drop(runtime, store, job)
     except Exception as error:
         warn_rarely("Cannot check for revocations; the dispatcher will", error)
 

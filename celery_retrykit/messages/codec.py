@@ -7,20 +7,22 @@ from celery import Celery
 from kombu import serialization
 from kombu.utils import json
 
-from celery_retrykit.messages.envelope import Envelope, NewerFormat, UnreadableMessage, encode
+from celery_retrykit.messages.envelope import Envelope, MissingKey, NewerFormat, UnreadableMessage, encode
 from celery_retrykit.messages.routes import Route
+from celery_retrykit.stores.sealing import Keyring
 
-ENVELOPE_FORMAT = 1
+#: Format 2 is a line that names a key, and then format 1 encrypted with it. Without a key, format 1 is written.
+ENVELOPE_FORMAT, _PLAIN = 2, 1
 
 
 class Codec:
-    def __init__(self, app: Celery) -> None:
-        self.app = app
+    def __init__(self, app: Celery, keyring: Keyring) -> None:
+        self.app, self.keyring = app, keyring
 
     def dump(self, envelope: Envelope) -> bytes:
         """One line of JSON, then the body."""
         head = {
-            "v": ENVELOPE_FORMAT,
+            "v": _PLAIN,
             "content_type": envelope.content_type,
             "content_encoding": envelope.content_encoding,
             "headers": envelope.headers,
@@ -28,17 +30,31 @@ class Codec:
             "route": envelope.route.model_dump(exclude=set() if envelope.route.kind else {"kind"}),
             "compression": envelope.compression,
         }
-        return b"%b\n%b" % (json.dumps(head, default=_as_json).encode(), envelope.body)
+        data = b"%b\n%b" % (json.dumps(head, default=_as_json).encode(), envelope.body)
+        return self._first_line + self.keyring.encrypt(data) if self.keyring else data
 
     def load(self, data: bytes) -> Envelope:
         line, _, body = data.partition(b"\n")
         try:
             head = json.loads(line)
-            if (version := head.pop("v")) <= ENVELOPE_FORMAT:
+            if (version := head.pop("v")) <= _PLAIN:
                 return Envelope(body, **{**head, "route": Route(**head["route"])})
+            if version == ENVELOPE_FORMAT and head.get("key") in self.keyring:
+                return self.load(self.keyring.decrypt(head["key"], body))
         except Exception as error:
             raise UnreadableMessage(f"The stored message is damaged ({type(error).__name__}).") from error
+        if version == ENVELOPE_FORMAT and "key" in head:
+            raise MissingKey(
+                f"The message is encrypted with the key {head['key']}, which is not in ENCRYPTION_KEYS here."
+            )
         raise NewerFormat(f"The message was stored in format {version}. Upgrade retrykit to open it.")
+
+    def has_current_key(self, data: bytes) -> bool:
+        return data.startswith(self._first_line)
+
+    @property
+    def _first_line(self) -> bytes:
+        return f'{{"v": {ENVELOPE_FORMAT}, "key": "{self.keyring.id}"}}\n'.encode()
 
     def dump_result(self, result: object) -> str | None:
         """Content type, encoding and base64 data, with spaces between. None if the result has no encoding."""

@@ -50,6 +50,10 @@ class NewerFormat(UnreadableMessage):
     """A later release stored this, and one of its processes has to handle it."""
 
 
+class MissingKey(NewerFormat):
+    """It is encrypted, and a process that has the key has to handle it."""
+
+
 @dataclass(frozen=True, slots=True)
 class Envelope:
     body: bytes = field(repr=False)

@@ -1,11 +1,13 @@
 """A stored job's arguments, for people to read and to change."""
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 from celery_retrykit.jobs.signatures import misfit, own_secret_names, parameters_of
-from celery_retrykit.messages.envelope import Envelope
+from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
 from celery_retrykit.redaction import UNNAMED, Redactor, by_name
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.failures import Row
@@ -54,3 +56,31 @@ class Arguments:
             for name in names
             if repr(self.named.get(name, missing)) != repr(other.named.get(name, missing))
         ]
+
+
+class Listed(Protocol):
+    """A row, or its model."""
+
+    @property
+    def job_id(self) -> str: ...
+    @property
+    def task_name(self) -> str: ...
+    @property
+    def redact(self) -> list[str]: ...
+    @property
+    def preview(self) -> str | None: ...
+
+
+def redactor_for(runtime: Runtime, row: Listed) -> Redactor:
+    """For a row's texts. They were masked as they were stored, so it opens the message only if more is secret now."""
+    names = own_secret_names(runtime, row.task_name)
+    redactor = runtime.settings.redactor(names)
+    if not set(names) <= set(row.redact):
+        with suppress(ValueError):  # for a message that only a worker may open, this is all that there is
+            redactor.learn(json.loads(row.preview or "{}"))
+        with suppress(UnreadableMessage):
+            store = runtime.need_failures()
+            return Arguments(
+                runtime, store.get(row.job_id), runtime.codec.load(store.message(row.job_id))
+            ).redactor
+    return redactor

@@ -16,7 +16,6 @@ from uuid import uuid4
 from celery_retrykit.capture import digest
 from celery_retrykit.execution.cover import cover_of
 from celery_retrykit.guards.gate import key_text, key_value
-from celery_retrykit.guards.script import guard_id
 from celery_retrykit.jobs import evidence
 from celery_retrykit.jobs.describing import label_of, may_open
 from celery_retrykit.jobs.rows import EVENT_LIMIT
@@ -121,7 +120,11 @@ def _watch_task(
     assert policy.auto_requeue
     since = datetime.fromtimestamp(time.time() - policy.auto_requeue.within, UTC)
     where = RowFilter(
-        tasks=(name,), statuses=(Status.FAILED, Status.REQUEUED), reasons=_REASONS, failed_after=since
+        tasks=(name,),
+        statuses=(Status.FAILED, Status.REQUEUED),
+        reasons=_REASONS,
+        environment=runtime.scope.environment,
+        failed_after=since,
     )
     found = [group for group in runtime.need_failures().groups(where, True) if group.part is not None]
     ids = {group: digest(group.fingerprint, group.part or "") for group in found}
@@ -237,7 +240,7 @@ class _Step:
                 key_value(spec.key, signature_of(self.runtime.task_named(self.watch.task)), args, kwargs)
             )
             if status := breakers.with_id(
-                self.runtime, guard_id("breaker", spec.name or self.watch.task, key)
+                self.runtime, breakers.id_of(self.runtime, spec.name or self.watch.task, key)
             ):
                 closed_at = status.since.timestamp() if status.state == "closed" and status.since else 0
                 return closed_at, "someone to close its breaker" if status.forced else None

@@ -1,12 +1,14 @@
 """How many jobs wait, for the console and the metrics."""
 
 import time
+from itertools import islice
 from typing import NamedTuple
 
 from celery_retrykit.runtime import Runtime
 
 #: Parked jobs that are overdue by more than this are late.
 LATE = 30.0
+_LOOKED_AT = 500
 
 
 class Backlog(NamedTuple):
@@ -26,7 +28,11 @@ def measure_backlog(runtime: Runtime) -> Backlog:
 
 
 def measure_lateness(runtime: Runtime) -> float:
-    soonest = [job.due for store in runtime.parking if (job := next(store.waiting(), None))]
+    firsts = (islice(store.waiting(), _LOOKED_AT) for store in runtime.parking)
+    own = (
+        next((job for job in jobs if not runtime.scope.is_foreign(job.environment)), None) for jobs in firsts
+    )
+    soonest = [job.due for job in own if job]
     return max([0.0, *(time.time() - due for due in soonest)])
 
 

@@ -73,6 +73,10 @@ class RequeueBatch:
 
     def _steer(self, verb: str, by: str, statuses: tuple[str, ...], step: Callable[[Batch], Batch]) -> bool:
         while (batch := self.load()).status in statuses:
+            if verb == "resumed" and self.runtime.scope.is_foreign(batch.environment):
+                raise RequeueError(
+                    f"The requeue belongs to the environment {batch.environment!r}. Cancel it, and start one here."
+                )
             if self.runtime.batches.save(step(batch)):
                 activity.note(self.runtime, by, verb, f"the requeue of {batch.title}", ref=batch.id)
                 return True
@@ -113,7 +117,7 @@ def start(
 ) -> tuple[RequeueBatch | None, int]:
     """Store a batch of these job ids and generations, for a dispatcher to run. None if it would have no members.
 
-    It leaves out the rows that another batch is to send.
+    It leaves out the rows that another batch is to send. Those of another environment are for the caller to leave out.
     """
     now, rate = time.time(), None if rate is None else check_rate(rate)
     batch = Batch(
@@ -123,6 +127,7 @@ def start(
         by=one_line(by, 255),
         created=now,
         rate=rate,
+        environment=runtime.scope.environment,
         queue=(queue := check_queue(runtime, queue)),
         format_version=BATCH_FORMAT if queue else 1,
     )
@@ -135,7 +140,8 @@ def start(
 
 def run_batches(runtime: Runtime) -> float:
     """The dispatcher's duty: take the step of each batch that is due one."""
-    batches = [batch for batch in runtime.batches.moving() if batch.format_version <= BATCH_FORMAT]
+    own = (batch for batch in runtime.batches.moving() if not runtime.scope.is_foreign(batch.environment))
+    batches = [batch for batch in own if batch.format_version <= BATCH_FORMAT]
     due_times = [
         _step(runtime, batch) if batch.next_at <= time.time() else batch.next_at for batch in batches
     ]
@@ -163,7 +169,11 @@ def _step(runtime: Runtime, before: Batch) -> float:
     lease = started + _LEASE
     if not store.save(replace(batch, next_at=lease)):
         return started + _LOOK_AGAIN
-    requeuer, cursor, sent = Requeuer(runtime, batch.by, batch, batch.queue), batch.cursor, 0
+    requeuer, cursor, sent = (
+        Requeuer(runtime, batch.by, batch, batch.queue, any_environment=True),
+        batch.cursor,
+        0,
+    )
     try:
         for member in store.members(batch.id, batch.cursor, count):
             if (fate := _send(requeuer, batch, member)) == Fate.PENDING:

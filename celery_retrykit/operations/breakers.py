@@ -39,8 +39,8 @@ def counts(runtime: Runtime, names: Iterable[str] = ()) -> Counter[tuple[str | N
 
 
 def with_id(runtime: Runtime, id_: str) -> BreakerStatus | None:
-    listed = _list(runtime) if re.fullmatch("breaker:[0-9a-f]{32}", id_) else None
-    return next(iter(listed.load([id_])), None) if listed else None
+    listed = _list(runtime) if re.fullmatch("breaker:[0-9a-f]{32}(:[0-9a-f]{8})?", id_) else None
+    return next((status for status in listed.load([id_]) if not status.is_foreign), None) if listed else None
 
 
 def _list(runtime: Runtime) -> BreakerList | None:
@@ -49,7 +49,8 @@ def _list(runtime: Runtime) -> BreakerList | None:
 
 def _by_urgency(found: Iterable[BreakerStatus]) -> list[BreakerStatus]:
     return sorted(
-        found, key=lambda status: (status.state == "closed", -status.held, status.name, status.key or "")
+        (status for status in found if not status.is_foreign),
+        key=lambda status: (status.state == "closed", -status.held, status.name, status.key or ""),
     )
 
 
@@ -65,9 +66,7 @@ def force_breaker(
         raise PolicyError(
             f"The breaker {name!r} {'has one for each key, so give the key' if text is None else 'has no keys'}."
         )
-    force(
-        runtime, guard_id("breaker", name, text), one_line(name, 140), text and one_line(text, 100), state, by
-    )
+    force(runtime, id_of(runtime, name, text), one_line(name, 140), text and one_line(text, 100), state, by)
 
 
 def force(
@@ -93,6 +92,10 @@ def force(
     return True
 
 
+def id_of(runtime: Runtime, name: str, key: str | None) -> str:
+    return guard_id("breaker", name, key, runtime.scope.suffix if runtime.guards else "")
+
+
 def title_of(name: str, key: str | None) -> str:
     return name + (f"[{key}]" if key else "")
 
@@ -105,7 +108,7 @@ def known_keys(runtime: Runtime) -> dict[str, list[str]]:
 def doubt_about_key(runtime: Runtime, name: str, key: str | None) -> str | None:
     """For a key that is about to be forced, if no job is known to have it."""
     known = known_keys(runtime).get(name, [])
-    status = with_id(runtime, guard_id("breaker", name, key))
+    status = with_id(runtime, id_of(runtime, name, key))
     if key is None or key in known or (status and (status.calls or status.held)):
         return None
     advice = f" {suggest(key, known[:200])}" if known else ""

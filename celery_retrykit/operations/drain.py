@@ -51,6 +51,10 @@ def drain(runtime: Runtime, by: str = "", dry_run: bool = False) -> Drained:
 
 def _hand_back(runtime: Runtime, store: ParkingStore, job: Parked, drained: Drained) -> None:
     wait, obstacle = max(job.due - time.time(), 0), None
+    if runtime.scope.is_foreign(job.environment):
+        store.release([job], wait)
+        drained.left[f"They belong to the environment {job.environment!r}."] += 1
+        return
     try:
         # A held job is due when it would give up. With no guard left to ask, it runs now.
         obstacle = _send(

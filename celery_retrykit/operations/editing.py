@@ -1,6 +1,7 @@
 """A row's message with other arguments."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kombu.exceptions import EncodeError
@@ -11,7 +12,7 @@ from celery_retrykit.operations.arguments import Arguments
 from celery_retrykit.operations.errors import RequeueError
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.failures import Row
-from celery_retrykit.stores.index import About
+from celery_retrykit.stores.index import INCOMPLETE, About
 from celery_retrykit.text import one_line
 
 _MOST_RECORDED = 50
@@ -48,4 +49,6 @@ def edited(
         one_line(name, 100): [one_line(repr(side[name]), 300) if name in side else None for side in sides]
         for name in changed[:_MOST_RECORDED]
     }
-    return Edit(runtime.codec.dump(envelope), describe(runtime, envelope, row.error_text, row=row), values)
+    about = describe(runtime, envelope, row.error_text, row=row)
+    # Its history now has values that its arguments no longer have.
+    return Edit(runtime.codec.dump(envelope), replace(about, terms=(*about.terms, INCOMPLETE)), values)

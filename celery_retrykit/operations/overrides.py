@@ -57,9 +57,16 @@ def planned(runtime: Runtime, name: str, changes: object, until: object, reason:
     """Raises PolicyError as the same would in settings. It can be put only if the stored one stays as it is now."""
     name, others = text(name, "name", 255), runtime.need_controls().all(Override)
     changes = live.checked(changes, policy_named(runtime, name, {}))
-    revision = next((each.revision for each in others if each.name == name), 0)
+    revision, environment = next(
+        ((each.revision, each.environment) for each in others if each.name == name), (0, "")
+    )
     new = Override(
-        id=digest(name), revision=revision, name=name, changes=changes, **order_fields(until, reason, by)
+        id=digest(name),
+        revision=revision,
+        environment=environment,
+        name=name,
+        changes=changes,
+        **order_fields(until, reason, by),
     )
     check_room([each for each in others if each.is_on], new)
     together = Orders(overrides=tuple(others)).changes | {name: changes}

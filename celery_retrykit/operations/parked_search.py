@@ -10,8 +10,9 @@ from celery_retrykit.log import error_line
 from celery_retrykit.messages.header import tie
 from celery_retrykit.operations.search import Word
 from celery_retrykit.runtime import Runtime
-from celery_retrykit.stores.index import Wanted, facet, id_facet
+from celery_retrykit.stores.index import Asking, Wanted, facet, id_facet
 from celery_retrykit.stores.parking import Parked, ParkingStore
+from celery_retrykit.stores.sealing import Keyring
 
 STATES = ("retry", "held", "scheduled", "snooze", "unsent", "outage")
 #: For a page: the most candidates that are checked in each store.
@@ -47,18 +48,22 @@ class ParkedFilter:
         terms = job.about.terms if job.about else ()
         return any(wanted.is_among(terms) for word in self.words for wanted in word.exact)
 
-    def leads(self) -> list[list[str]]:
+    def leads(self, keyring: Keyring) -> list[list[str]]:
         """For each condition that the index knows, the digits of the terms of which a job must have one."""
-        leads = [[wanted.digits] for wanted in self.arguments]
+        leads = [list(wanted.digits) for wanted in self.arguments]
         for word in self.words:
             others = [facet("state", word.text.lower()), id_facet(word.text)]
-            leads.append([*(wanted.digits for wanted in (*word.exact, *word.pieces[-1:])), *others])
+            leads.append(
+                [*(each for wanted in (*word.exact, *word.pieces[-1:]) for each in wanted.digits), *others]
+            )
         is_glob = any(sign in (self.task or "") for sign in "*?[")
-        facets = {"task": None if is_glob else self.task, "state": self.state, "part": self.part}
         # A job in the outbox is indexed only after a while.
-        leads += [
-            [facet(kind, text)] for kind, text in facets.items() if text not in (None, "unsent") and text
-        ]
+        facets = {
+            "task": None if is_glob else self.task,
+            "state": None if self.state == "unsent" else self.state,
+        }
+        leads += [[facet(kind, text)] for kind, text in facets.items() if text]
+        leads += [list(Asking(keyring).fact("part", self.part).digits)] if self.part else []
         return leads + [[id_facet(self.id_prefix or "")]] * bool(self.id_prefix)
 
 
@@ -88,7 +93,9 @@ def find(runtime: Runtime, where: ParkedFilter, most: int | None = MOST_CHECKED)
     found, lists = Found(), []
     for store in runtime.parking:
         try:
-            candidates = _candidates(store, where, is_thorough=most is None)
+            candidates = _candidates(
+                store, where, where.leads(runtime.scope.keyring), is_thorough=most is None
+            )
             lists.append({job.key: job for job in islice(candidates, most) if where.admits(job)}.values())
             found.is_cut |= next(candidates, None) is not None
         except Exception as error:
@@ -98,9 +105,11 @@ def find(runtime: Runtime, where: ParkedFilter, most: int | None = MOST_CHECKED)
     return found
 
 
-def _candidates(store: ParkingStore, where: ParkedFilter, is_thorough: bool) -> Iterator[Parked]:
+def _candidates(
+    store: ParkingStore, where: ParkedFilter, leads: list[list[str]], is_thorough: bool
+) -> Iterator[Parked]:
     needs_index = where.words or where.arguments or where.part or where.id_prefix
-    if not (leads := where.leads()) or (is_thorough and not needs_index):
+    if not leads or (is_thorough and not needs_index):
         yield from store.waiting()
         return
     for id_ in filter(None, [where.id_prefix, *(word.text for word in where.words)]):

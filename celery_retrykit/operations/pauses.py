@@ -65,7 +65,9 @@ def planned(runtime: Runtime, pattern: object, key: object, until: object, reaso
 def put(runtime: Runtime, new: Pause, old: Pause | None) -> bool:
     """False if `old` is no longer what is stored."""
     since = old.since if old and old.is_on else new.since
-    if not runtime.need_controls().save(new.but(revision=old.revision if old else 0, since=since)):
+    if not runtime.need_controls().save(
+        (old or new).but(by=new.by, reason=new.reason, until=new.until, since=since, rate=None)
+    ):
         return False
     detail = " ".join(filter(None, [in_words_until(new).capitalize() + ".", new.reason]))
     activity.note(runtime, new.by, "paused", new.title, detail, new.id)
@@ -155,7 +157,11 @@ def _release(runtime: Runtime, lane: str, pace: float) -> None:
     firsts = []
     for store in runtime.parking:
         with suppress(Exception):  # the caller reports a store that is down
-            firsts += [(job.due, job.key, store) for job in store.look_up(store.first_paused(lane, count))]
+            firsts += [
+                (job.due, job.key, store)
+                for job in store.look_up(store.first_paused(lane, count))
+                if not runtime.scope.is_foreign(job.environment)
+            ]
     started = time.time()
     for number, (_, key, store) in enumerate(heapq.nsmallest(count, firsts, key=lambda each: each[0])):
         if job := store.claim(key, _LEASE):

@@ -19,6 +19,7 @@ from celery_retrykit.operations import activity
 from celery_retrykit.operations.editing import edited
 from celery_retrykit.operations.errors import RequeueError
 from celery_retrykit.operations.queues import check_queue
+from celery_retrykit.policy.decision import Reason
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.batches import Batch
 from celery_retrykit.stores.failures import CANCELLED, ROW_FORMAT, Row, Status
@@ -48,6 +49,8 @@ class Requeuer:
     queue: str | None = None
     #: Stands for the form that the person has sent, which a double click sends twice.
     form: str = ""
+    #: The person has confirmed that rows of other environments are meant too. They then become this one's.
+    any_environment: bool = False
 
     #: The rows that were changed, by what was done to them.
     done: Counter[str] = field(default_factory=Counter)
@@ -103,6 +106,8 @@ class Requeuer:
             message = self._moved(message or store.message(job_id), self.queue)
 
         def requeued(row: Row) -> Row:
+            if row.reason == Reason.ERASED:
+                raise RequeueError("Its data has been erased.")
             batch = {"batch": self.batch.id, "unwatched": not self.batch.rate} if self.batch else {}
             events = [self._event("requeued", queue=self.queue, **batch)]
             if edit:
@@ -166,7 +171,13 @@ class Requeuer:
             if row.generation != generation or row.state not in allowed:
                 return None
             _check_format(row)
-            return change(row)
+            if not self.runtime.scope.is_foreign(row.environment):
+                return change(row)
+            if not self.any_environment:
+                raise RequeueError(
+                    f"It was stored by the environment {row.environment!r}, and that is not confirmed."
+                )
+            return replace(change(row), environment=self.runtime.settings.ENVIRONMENT)
 
         if changed := rows.change(store, job_id, step, message):
             self.done[verb] += 1

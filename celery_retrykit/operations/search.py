@@ -10,7 +10,7 @@ from celery_retrykit.operations.errors import RequeueError
 from celery_retrykit.policy.errors import brief
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.failures import RowFilter
-from celery_retrykit.stores.index import SHORTEST_PREFIX, Wanted, secret_paths, words_in
+from celery_retrykit.stores.index import SHORTEST_PREFIX, Asking, Wanted, words_in
 from celery_retrykit.text import one_line
 
 _LONGEST_QUERY, _MOST_WORDS = 1000, 8
@@ -34,8 +34,12 @@ class Word:
         return self.text if len(self.text) >= SHORTEST_PREFIX else None
 
 
+def asking(runtime: Runtime) -> Asking:
+    return Asking(runtime.scope.keyring, runtime.settings.REDACT)
+
+
 def argument(runtime: Runtime, name: str, value: object) -> Wanted:
-    return Wanted.argument(name, value, secret_paths(runtime.settings.REDACT))
+    return asking(runtime).argument(name, value)
 
 
 def split_argument(text: str) -> tuple[str, str]:
@@ -54,18 +58,18 @@ def parse(runtime: Runtime, query: str) -> list[Word]:
     lexer.whitespace_split, lexer.quotes, lexer.escape, lexer.commenters = True, '"', "", ""
     if len(texts := [text for text in lexer if text.strip()]) > _MOST_WORDS:
         texts = [query]  # such as a whole line of an error
-    secret = secret_paths(runtime.settings.REDACT)
+    ask = asking(runtime)
     # A value of several words is also found without quotes around it.
-    whole = Wanted.value(query, secret) if len(texts) > 1 else None
-    return [_word(one_line(text, 4 * _LONGEST_QUERY), secret, whole) for text in texts]
+    whole = ask.value(query) if len(texts) > 1 else None
+    return [_word(one_line(text, 4 * _LONGEST_QUERY), ask, whole) for text in texts]
 
 
-def _word(typed: str, secret: str, whole: Wanted | None) -> Word:
+def _word(typed: str, ask: Asking, whole: Wanted | None) -> Word:
     text = typed.lstrip("#'(<[").rstrip(".,;:!?')>]") or typed
-    exact = [Wanted.value(each, secret) for each in dict.fromkeys((typed, text))]
+    exact = [ask.value(each) for each in dict.fromkeys((typed, text))]
     if named := _NAMED.fullmatch(text):
-        exact.append(Wanted.argument(named[1], named[2].strip("'"), secret))
-    pieces = [] if named else [Wanted.word(piece) for piece in words_in(text)[:_MOST_WORDS]]
+        exact.append(ask.argument(named[1], named[2].strip("'")))
+    pieces = [] if named else [ask.fact("word", piece) for piece in words_in(text)[:_MOST_WORDS]]
     return Word(text, (*exact, *filter(None, [whole])), tuple(pieces))
 
 

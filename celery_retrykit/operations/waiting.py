@@ -50,13 +50,13 @@ class WaitingJob:
     def is_held(self) -> bool:
         return self.why.startswith(HOLDERS)
 
-    def run_now(self, by: str = "") -> bool:
+    def run_now(self, by: str = "", *, any_environment: bool = False) -> bool:
         """Make the job due. False if the wait that this stands for is over."""
-        return Handler(self._kit, by).run_now(self.key, self._token)
+        return Handler(self._kit, by, any_environment=any_environment).run_now(self.key, self._token)
 
-    def cancel(self, by: str = "") -> bool:
+    def cancel(self, by: str = "", *, any_environment: bool = False) -> bool:
         """Its result becomes REVOKED, and it gets a discarded row. False if it is no longer parked."""
-        return Handler(self._kit, by).cancel(self.key)
+        return Handler(self._kit, by, any_environment=any_environment).cancel(self.key)
 
 
 def waiting_jobs(task: str | None = None, app: Celery | None = None) -> Iterator[WaitingJob]:
@@ -99,6 +99,8 @@ class Handler:
     by: str = ""
     #: When the person looked. What others have done before that is no news to them.
     as_of: float | None = None
+    #: The person has confirmed that jobs of other environments are meant too.
+    any_environment: bool = False
 
     done: list[Parked] = field(default_factory=list)
     #: The jobs that were left alone, by why.
@@ -129,6 +131,9 @@ class Handler:
                 verb, key, "waiting again, after another attempt" if found else "no longer waiting"
             )
         store, job = found
+        if self.runtime.scope.is_foreign(job.environment) and not self.any_environment:
+            self.skipped[f"stored by the environment {job.environment!r}"] += 1
+            return False
         if verb == CANCEL and (refusal := self._why_not_cancel(job)):
             self.skipped[refusal] += 1
             return False

@@ -33,6 +33,7 @@ class Reason(StrEnum):
     UNDECODABLE = "undecodable"
     UNROUTABLE = "unroutable"
     CANCELLED = "cancelled"
+    ERASED = "erased"
 
 
 #: The errors by which a rule names a reason to give up.

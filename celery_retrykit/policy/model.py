@@ -26,7 +26,8 @@ class Model(BaseModel):
             fields[key] = value
         for key, value in fields.items():
             if key not in cls.model_fields:
-                raise PolicyError(f"unknown key (set to {brief(value)}). {cls.advise(key, value)}", key)
+                shown = "a secret" if key.upper().startswith(("ENCR", "ALERT")) else brief(value)
+                raise PolicyError(f"unknown key (set to {shown}). {cls.advise(key, value)}", key)
         try:
             super().__init__(**fields)
         except ValidationError as error:

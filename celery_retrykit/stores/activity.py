@@ -1,5 +1,6 @@
 """The log of what people have done, for anyone who may see the jobs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -31,6 +32,9 @@ class Activity(Protocol):
     def latest(self, limit: int, ref: str | None = None, before: float | None = None) -> list[Action]:
         """Newest first."""
 
+    def rewrite(self, change: Callable[[Action], Action]) -> int:
+        """Returns how many that has changed."""
+
 
 _ACTION = TypeAdapter(Action)
 
@@ -49,3 +53,11 @@ class RedisActivity:
         entries = self.client.lrange(self.key, 0, -1)
         actions = (_ACTION.validate_json(entry) for entry in entries if (ref or "").encode() in entry)
         return [a for a in actions if ref in (None, a.ref) and (before is None or a.at < before)][:limit]
+
+    def rewrite(self, change: Callable[[Action], Action]) -> int:
+        count = 0
+        for entry in self.client.lrange(self.key, 0, -1):
+            if (new := change(old := _ACTION.validate_json(entry))) != old:
+                pipeline = self.client.pipeline().linsert(self.key, "before", entry, _ACTION.dump_json(new))
+                count += pipeline.lrem(self.key, 1, entry).execute()[1]
+        return count

@@ -1,7 +1,7 @@
 """The batch store: requeues of many rows, which a dispatcher carries out over time."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import NamedTuple, Protocol
 
@@ -72,11 +72,19 @@ class Batch:
     tally: dict[str, int] = field(default_factory=dict)
     #: It is over, and so are its jobs.
     is_settled: bool = False
+    #: Whose it is, if that has a name.
+    environment: str = ""
     format_version: int = 1
 
     # Workers write these two with `count_first_attempt`; `save` leaves them alone.
     heard: FirstAttempts = field(default_factory=FirstAttempts)
     last_error: str = ""
+
+    def with_texts(self, change: Callable[[str], str]) -> "Batch":
+        """Those that may quote a job."""
+        return replace(
+            self, title=change(self.title), note=change(self.note), last_error=change(self.last_error)
+        )
 
 
 class Member(NamedTuple):
@@ -125,6 +133,8 @@ class BatchStore(Protocol):
 
     def count_first_attempt(self, batch_id: str, outcome: str, error: str) -> None:
         """Count one first attempt. `outcome` is a field of FirstAttempts."""
+
+    def set_last_error(self, batch_id: str, error: str) -> None: ...
 
     def moving(self) -> list[Batch]: ...
 

@@ -10,8 +10,12 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar
 from pydantic import TypeAdapter
 
 from celery_retrykit.stores.redis_client import Client
+from celery_retrykit.stores.scope import Scope
+from celery_retrykit.stores.sealing import changed
 
 CONTROL_FORMAT = 1
+#: The fields, in any kind of record, that may quote a job.
+PRIVATE = frozenset({"key", "part", "waits_for", "subject", "title", "detail"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +25,8 @@ class Record:
     id: str
     #: Zero for one that is not stored.
     revision: int = 0
+    #: Whose it is. It is set when the record is first stored.
+    environment: str = ""
 
     def but(self, **changes: Any) -> Self:
         return replace(self, **changes)
@@ -59,24 +65,39 @@ class _Turn(Record):
 
 
 class Controls:
-    def __init__(self, store: ControlStore) -> None:
-        self.store = store
+    def __init__(self, store: ControlStore, scope: Scope) -> None:
+        self.store, self.scope = store, scope
+
+    def read(self, kinds: Sequence[str]) -> list[Stored]:
+        """Decrypted, and without those of other environments."""
+        found = (
+            (kind, id_, revision, json.loads(data)) for kind, id_, revision, data in self.store.read(kinds)
+        )
+        return [
+            (kind, id_, revision, json.dumps(changed(fields, PRIVATE, self.scope.keyring.open)))
+            for kind, id_, revision, fields in found
+            if not self.scope.is_foreign(fields.get("environment"))
+        ]
 
     def all(self, cls: type[R]) -> list[R]:
-        return parse(cls, self.store.read([cls.kind]))
+        return parse(cls, self.read([cls.kind]))
 
     def get(self, cls: type[R], id_: str) -> R | None:
         return next((record for record in self.all(cls) if record.id == id_), None)
 
     def save(self, record: R) -> R | None:
         """As it is stored now. None if someone else has changed it since it was read."""
+        record = record if record.revision else record.but(environment=self.scope.environment)
         fields = _adapter(type(record)).dump_python(record, mode="json", exclude={"revision"})
-        data = json.dumps({"v": CONTROL_FORMAT, **fields})
-        is_saved = self.store.write(record.kind, record.id, record.revision, data)
+        data = json.dumps({"v": CONTROL_FORMAT, **changed(fields, PRIVATE, self.scope.keyring.seal)})
+        is_saved = self.store.write(record.kind, self._name(record), record.revision, data)
         return record.but(revision=record.revision + 1) if is_saved else None
 
     def delete(self, record: Record) -> bool:
-        return self.store.write(record.kind, record.id, record.revision, None)
+        return self.store.write(record.kind, self._name(record), record.revision, None)
+
+    def _name(self, record: Record) -> str:
+        return record.id + self.scope.suffix * bool(record.environment)
 
     def take_turn(self, name: str, seconds: float) -> "Turn | None":
         """Of all the dispatchers, one gets it, until that many seconds are over."""

@@ -9,8 +9,10 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, Protocol
 
 from celery_retrykit.stores.index import About, Wanted
+from celery_retrykit.stores.sealing import Keyring, changed
 
 ROW_FORMAT = 1
+PRIVATE_IN_HISTORY = frozenset({"message", "values"})
 
 
 class Status(StrEnum):
@@ -60,6 +62,10 @@ class Row:
     preview: str | None = None
     part: str | None = None
     terms: tuple[str, ...] | None = None
+    #: Whose it is, if that has a name.
+    environment: str | None = None
+    #: Of the key with which its texts are encrypted. The store sets it.
+    key_id: str | None = None
     format_version: int = ROW_FORMAT
 
     @property
@@ -76,6 +82,26 @@ class Row:
         )
         return CANCELLED if self.status == Status.DISCARDED and next(ends, None) == CANCELLED else self.status
 
+    def sealed(self, keyring: Keyring) -> "Row":
+        part = self.part and keyring.seal(self.part, is_alike=True)
+        return replace(self.changed_texts(keyring.seal), part=part, key_id=keyring.id) if keyring else self
+
+    def opened(self, keyring: Keyring) -> "Row":
+        return (
+            replace(self.changed_texts(keyring.open), part=self.part and keyring.open(self.part))
+            if keyring
+            else self
+        )
+
+    def changed_texts(self, change: Callable[[str], str]) -> "Row":
+        return replace(
+            self,
+            exception_message=change(self.exception_message),
+            traceback=change(self.traceback),
+            preview=self.preview and change(self.preview),
+            history=changed(self.history, PRIVATE_IN_HISTORY, change),
+        )
+
     def described(self, about: About) -> "Row":
         return replace(self, preview=about.preview, part=about.part, terms=about.terms)
 
@@ -90,6 +116,8 @@ class RowFilter:
     prefixes: tuple[str, ...] = ()
     arguments: tuple[Wanted, ...] = ()
     part: str | None = None
+    #: Only the rows of this environment, and those that have none.
+    environment: str | None = None
     #: A task's name, or a glob.
     task: str | None = None
     #: Part of the error's class or message, in any letter case.
@@ -108,6 +136,7 @@ class RowFilter:
             (not (self.ids or self.prefixes) or self._has_id(row.task_id) or self._has_id(row.job_id))
             and all(wanted.is_among(row.terms or ()) for wanted in self.arguments)
             and self.part in (None, row.part)
+            and (self.environment is None or row.environment in (None, self.environment))
             and (self.task is None or fnmatchcase(row.task_name, self.task))
             and (self.error is None or any(self.error.lower() in text for text in texts))
             and self.fingerprint in (None, row.fingerprint)
@@ -146,10 +175,10 @@ class FailureStore(Protocol):
     def message(self, job_id: str) -> bytes:
         """The message of a row that exists."""
 
-    def save(self, row: Row, message: bytes | None = None) -> bool:
+    def save(self, row: Row, message: bytes | None = None, is_failure: bool = False) -> bool:
         """Store `row` as revision `row.revision + 1`, if the stored one is still `row.revision`.
 
-        Revision 0 is a new row. Without `message`, the stored message stays.
+        Revision 0 is a new row. Without `message`, the stored message stays. `is_failure` is for statistics.
         """
 
     def find(self, where: RowFilter) -> Iterator[Row]:
@@ -161,7 +190,7 @@ class FailureStore(Protocol):
     def newest(self, where: RowFilter) -> Row | None: ...
 
     def unsent(self, now: float, limit: int) -> list[str]:
-        """The job ids of rows whose `send_at` has come."""
+        """The job ids of rows whose `send_at` has come, but for those of other environments."""
 
     def prune(self, status: str, before: datetime, limit: int) -> int:
         """Delete up to `limit` rows that have had this status since before then, and owe the broker nothing."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from celery_retrykit.capture import digest
+from celery_retrykit.stores.sealing import Keyring
 
 INDEX_FORMAT = 1
 DIGITS, _LENIENT = 15, 12
@@ -32,17 +33,34 @@ class About:
     part: str = ""
     terms: tuple[str, ...] = ()
 
-    def dump(self) -> str:
-        return json.dumps(
-            {"v": INDEX_FORMAT, "preview": self.preview, "part": self.part, "terms": self.terms}
-        )
+    def dump(self, keyring: Keyring) -> str:
+        texts = {"preview": keyring.seal(self.preview), "part": keyring.seal(self.part)}
+        return json.dumps({"v": INDEX_FORMAT, **texts, "terms": self.terms})
 
     @classmethod
-    def load(cls, text: str | bytes | None) -> Self | None:
+    def load(cls, text: str | bytes | None, keyring: Keyring) -> Self | None:
         fields = json.loads(text or "{}")
         if fields.get("v") != INDEX_FORMAT:
             return None
-        return cls(preview=fields["preview"], part=fields["part"], terms=tuple(fields["terms"]))
+        return cls(
+            preview=keyring.open(fields["preview"]),
+            part=keyring.open(fields["part"]),
+            terms=tuple(fields["terms"]),
+        )
+
+
+#: The term of a job that has values for which it has no terms. To erase, each such job is opened.
+INCOMPLETE = "0" * DIGITS + "_"
+
+
+def spellings(term: str, keyring: Keyring) -> tuple[str, ...]:
+    """Of a term, or of its first digits: as each key hashes it, the one to write first, and as it is with none."""
+    digits, path = term[:DIGITS], term[DIGITS:]
+    keyed = (
+        hash_(digits[:_LENIENT])[:_LENIENT] + hash_(digits)[: len(digits) - _LENIENT]
+        for hash_ in keyring.hashes()
+    )
+    return tuple(each + path for each in (*keyed, digits))
 
 
 def text_of(value: object) -> str:
@@ -82,24 +100,12 @@ def path_of(names: Iterable[object]) -> str:
 class Wanted:
     """The terms that a search asks for."""
 
-    #: The digits that they start with.
-    digits: str
+    #: They start with one of these.
+    digits: tuple[str, ...]
     #: The end of their path.
     name: str = ""
     #: A regular expression for the paths that have become secret since they were indexed.
     secret: str = ""
-
-    @classmethod
-    def value(cls, text: str, secret: str = "") -> Self:
-        return cls(term_of(text)[:_LENIENT], "", secret)
-
-    @classmethod
-    def word(cls, text: str) -> Self:
-        return cls(facet("word", text))
-
-    @classmethod
-    def argument(cls, name: str, value: Any, secret: str = "") -> Self:
-        return cls(term_of(text_of(value)), path_of([name]), secret)
 
     def is_among(self, terms: Iterable[str]) -> bool:
         return any(self._admits(term[DIGITS:]) for term in terms if term.startswith(self.digits))
@@ -109,7 +115,23 @@ class Wanted:
         return not is_secret and (not self.name or f".{path}".endswith(f".{self.name}"))
 
 
-def secret_paths(names: Iterable[str]) -> str:
+class Asking:
+    """Makes what a search asks for."""
+
+    def __init__(self, keyring: Keyring, secret_names: Iterable[str] = ()) -> None:
+        self.keyring, self.secret = keyring, _secret_paths(secret_names)
+
+    def value(self, text: str) -> Wanted:
+        return Wanted(spellings(term_of(text)[:_LENIENT], self.keyring), "", self.secret)
+
+    def argument(self, name: str, value: Any) -> Wanted:
+        return Wanted(spellings(term_of(text_of(value)), self.keyring), path_of([name]), self.secret)
+
+    def fact(self, kind: str, text: str) -> Wanted:
+        return Wanted(spellings(facet(kind, text), self.keyring))
+
+
+def _secret_paths(names: Iterable[str]) -> str:
     """For `Wanted.secret`, from names and globs. Every database reads it as Python does."""
     globs = {"*": "[^.]*", "?": "[^.]"}
     patterns = (

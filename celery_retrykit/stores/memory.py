@@ -20,7 +20,7 @@ class MemoryFailures:
     def message(self, job_id: str) -> bytes:
         return self._messages[job_id]
 
-    def save(self, row: Row, message: bytes | None = None) -> bool:
+    def save(self, row: Row, message: bytes | None = None, is_failure: bool = False) -> bool:
         with self._lock:
             stored = self._rows.get(row.job_id)
             if (stored.revision if stored else 0) != row.revision:

@@ -6,19 +6,21 @@ import mmap
 import struct
 import time
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from celery_retrykit.stores.controls import ControlStore, Record, Stored, parse
+from celery_retrykit.capture import digest
+from celery_retrykit.stores.controls import Controls, Record, Stored, parse
+from celery_retrykit.stores.scope import PAUSED_LANES
+from celery_retrykit.text import SEALED
 
 #: A worker reads them this often.
 POLL = 0.4
 #: Of each kind. With the limits on their texts, they fit the memory that a worker shares.
 MOST_ORDERS = 200
-#: Starts the lane of the jobs that a pause holds.
-PAUSED_LANES = "fff"
 _SHARED_BYTES = 8 * 2**20
 _HEAD = struct.Struct("II")
 
@@ -48,11 +50,15 @@ class Pause(Order):
 
     @property
     def lane(self) -> str:
-        return PAUSED_LANES + self.id[:5]
+        return PAUSED_LANES + digest(self.id, self.environment)[:5]
 
     @property
     def title(self) -> str:
         return self.pattern + (f"[{self.key}]" if self.key else "")
+
+    def covers(self, keys: Callable[[], set[str]]) -> bool:
+        """Whether it is for a job with these keys. One whose key cannot be decrypted here is for all."""
+        return self.key is None or self.key.startswith(SEALED) or self.key in keys()
 
     def names(self, task_name: str) -> bool:
         return task_name == self.pattern or fnmatchcase(task_name, self.pattern)
@@ -86,8 +92,8 @@ class Board:
     last that were read stand.
     """
 
-    def __init__(self, store: ControlStore | None) -> None:
-        self._store, self._orders = store, Orders()
+    def __init__(self, controls: Controls | None) -> None:
+        self._controls, self._orders = controls, Orders()
         self._shared: mmap.mmap | None = None
         self._head, self._read_at = bytes(_HEAD.size), -math.inf
 
@@ -97,7 +103,7 @@ class Board:
 
     def refresh(self) -> float:
         self._read_at = time.monotonic()
-        found = self._store.read([Pause.kind, Override.kind]) if self._store else []
+        found = self._controls.read([Pause.kind, Override.kind]) if self._controls else []
         if self._shared is None:
             self._orders = Orders.of(found)
         elif (head := _head_of(data := json.dumps(found).encode())) != self._shared[: _HEAD.size]:

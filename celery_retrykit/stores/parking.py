@@ -34,6 +34,8 @@ class Parked:
     since: float | None = None
     #: The id of the guard in whose queue it stands.
     guard: str = ""
+    #: Whose it is. The store sets it.
+    environment: str = ""
     #: In listings: its guard has woken it.
     is_released: bool = False
     #: None until the job is indexed, and for a leased one.
@@ -56,7 +58,9 @@ class ParkingStore(Protocol):
         """Keep `job` for `wait` seconds, in place of any with its key."""
 
     def lease(self, limit: int, seconds: float, most_bytes: int = LEASE_BYTES) -> list[Parked]:
-        """Lease up to `limit` due jobs. The lanes take turns, and in each the longest due comes first."""
+        """Lease up to `limit` due jobs, but none of another environment.
+
+        The lanes take turns, and in each the longest due comes first."""
 
     def rest(self, poll: float) -> float:
         """After a lease that found nothing: the seconds until one may find more, and at most `poll`."""
@@ -94,11 +98,14 @@ class ParkingStore(Protocol):
     def count_with_term(self, digits: str, most: int) -> int:
         """Roughly. Counting may stop at `most`."""
 
-    def index(self, job: Parked) -> None:
-        """Store `job.about`, if the job is still parked."""
+    def rewrite(self, job: Parked) -> None:
+        """If it is still parked, store its `about` and `why`, and its message if it has one. It keeps its place."""
 
-    def unindexed(self) -> Iterator[list[str]]:
-        """The keys of the jobs that have no `about`, a page at a time. A page may be empty."""
+    def unindexed(self, settled_for: float = 3.0) -> Iterator[list[str]]:
+        """The keys of the jobs that have no `about`, a page at a time. A page may be empty.
+
+        It may leave out those that were parked fewer seconds ago, as is one that passes through the outbox.
+        """
 
     def sweep_index(self) -> Iterator[int]:
         """Remove the terms of jobs that are gone, a few at each step."""

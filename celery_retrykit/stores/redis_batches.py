@@ -36,7 +36,7 @@ class RedisBatches:
     """For each batch a hash, its members and their fates; and sorted sets of all batches and of unfinished ones."""
 
     def __init__(self, failures: RedisFailures, prefix: str) -> None:
-        self.client, self.failures = failures.client, failures
+        self.client, self.failures, self.keyring = failures.client, failures, failures.scope.keyring
         self._batch = f"{prefix}:batch:"
         self._unfinished, self._all = f"{prefix}:batches:unfinished", f"{prefix}:batches:all"
         self._save, self._hear = map(self.client.register_script, (_SAVE, _HEAR))
@@ -72,16 +72,24 @@ class RedisBatches:
         if data is None:
             return None
         heard = FirstAttempts(*(int(count or 0) for count in counts))
-        return replace(_BATCH.validate_json(data), heard=heard, last_error=(error or b"").decode())
+        return replace(
+            _BATCH.validate_json(data), heard=heard, last_error=(error or b"").decode()
+        ).with_texts(self.keyring.open)
 
     def save(self, batch: Batch) -> bool:
-        data = _BATCH.dump_json(replace(batch, revision=batch.revision + 1), exclude={"heard", "last_error"})
+        data = _BATCH.dump_json(
+            replace(batch.with_texts(self.keyring.seal), revision=batch.revision + 1),
+            exclude={"heard", "last_error"},
+        )
         is_over = batch.status in (BatchStatus.DONE, BatchStatus.CANCELLED)
         keys = [self._batch + batch.id, self._unfinished, self._all]
         return bool(self._save(keys, [batch.id, batch.revision, data, batch.created, int(is_over)]))
 
     def count_first_attempt(self, batch_id: str, outcome: str, error: str) -> None:
         self._hear([self._batch + batch_id], [outcome, error])
+
+    def set_last_error(self, batch_id: str, error: str) -> None:
+        self.client.hset(self._batch + batch_id, "last_error", error)
 
     def moving(self) -> list[Batch]:
         return [

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from celery_retrykit.stores.failures import Group, Row, RowFilter, Status, grouped
 from celery_retrykit.stores.redis_client import Client
+from celery_retrykit.stores.scope import PLAIN, Scope
 
 _ROW = TypeAdapter(Row)
 _PAGE = 200
@@ -54,8 +55,8 @@ def _entry(row: Row) -> str:
 class RedisFailures:
     """A hash for each row. Sorted sets list all by time and by task id, and each in the outbox or under its status."""
 
-    def __init__(self, client: Client, prefix: str) -> None:
-        self.client = client
+    def __init__(self, client: Client, prefix: str, scope: Scope = PLAIN) -> None:
+        self.client, self.scope = client, scope
         self._row = f"{prefix}:failed:job:"
         self._by_time = f"{prefix}:failed:by-time"
         self._by_id = f"{prefix}:failed:by-task-id"
@@ -70,13 +71,16 @@ class RedisFailures:
         pipeline = self.client.pipeline(transaction=False)
         for job_id in job_ids:
             pipeline.hget(self._row + job_id, "row")
-        return [_ROW.validate_json(data) if data else None for data in pipeline.execute()]
+        return [
+            _ROW.validate_json(data).opened(self.scope.keyring) if data else None
+            for data in pipeline.execute()
+        ]
 
     def message(self, job_id: str) -> bytes:
         return bytes(self.client.hget(self._row + job_id, "message"))
 
-    def save(self, row: Row, message: bytes | None = None) -> bool:
-        data = _ROW.dump_json(replace(row, revision=row.revision + 1))
+    def save(self, row: Row, message: bytes | None = None, is_failure: bool = False) -> bool:
+        data = _ROW.dump_json(replace(row.sealed(self.scope.keyring), revision=row.revision + 1))
         times = row.failed_at.timestamp(), row.changed_at.timestamp()
         send_at = "" if row.send_at is None else row.send_at
         args = [row.job_id, row.revision, data, *times, self._by_status[row.status], send_at, _entry(row)]
@@ -133,7 +137,11 @@ class RedisFailures:
         return next(self.find(where), None)
 
     def unsent(self, now: float, limit: int) -> list[str]:
-        return [job_id.decode() for job_id in self.client.zrangebyscore(self._outbox, "-inf", now, 0, limit)]
+        job_ids = [
+            each.decode() for each in self.client.zrangebyscore(self._outbox, "-inf", now, 0, 10 * limit)
+        ]
+        rows = self.get_many(job_ids) if job_ids else []
+        return [row.job_id for row in rows if row and not self.scope.is_foreign(row.environment)][:limit]
 
     def prune(self, status: str, before: datetime, limit: int) -> int:
         return int(

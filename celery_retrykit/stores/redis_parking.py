@@ -8,9 +8,9 @@ from itertools import islice
 from typing import Any
 
 from celery_retrykit.stores.index import DIGITS, About
-from celery_retrykit.stores.orders import PAUSED_LANES
 from celery_retrykit.stores.parking import FOR_GOOD, LEASE_BYTES, PARKED_FORMAT, Parked
 from celery_retrykit.stores.redis_client import LUA_NOW, Client
+from celery_retrykit.stores.scope import PAUSED_LANES, PLAIN, Scope
 
 #: The keys of the store, after its prefix:
 #: sorted sets by due time, by the end of a lease and by name; hashes of labels and of messages;
@@ -83,7 +83,16 @@ end
 """
 )
 _PARK = LUA_PARKING + "park(unpack(ARGV))"
-_INDEX = LUA_PARKING + "if current(ARGV[1], ARGV[2]) then describe(ARGV[1], ARGV[3]) end"
+_REWRITE = (
+    LUA_PARKING
+    + """
+local key, token, about, label, message = unpack(ARGV)
+if not current(key, token) then return end
+if message ~= '' then redis.call('HSET', messages, key, message) end
+redis.call('HSET', labels, key, label)
+describe(key, about)
+"""
+)
 _SWEEP = (
     LUA_PARKING
     + "for _, key in ipairs(ARGV) do if not redis.call('ZSCORE', names, key) then describe(key) end end"
@@ -93,8 +102,12 @@ _LEASE = (
     + """
 local limit, seconds, room = tonumber(ARGV[1]), ARGV[2], tonumber(ARGV[3])
 local jobs, is_full = {}, false
+local function is_ours(key)
+  local name = string.match(redis.call('HGET', labels, key) or '', '"environment": "([^"]*)"')
+  return not name or name == ARGV[4]
+end
 local function offer(key, score)
-  if is_full then return end
+  if is_full or not is_ours(key) then return end
   room = room - redis.call('HSTRLEN', messages, key)
   if room >= 0 or #jobs == 0 then jobs[#jobs + 1] = take(key, score, seconds) end
   is_full = room <= 0 or #jobs == limit
@@ -131,7 +144,8 @@ end
 longest_due(due)
 if #jobs > 0 then return jobs end
 local soonest = redis.call('ZRANGE', due, 0, 0, 'WITHSCORES')[2]
-return num((soonest or now + 60) - now)
+local rest = (soonest or now + 60) - now
+return num(rest > 0 and rest or 60)  -- one that is due already is another environment's
 """
 )
 _CLAIM = (
@@ -169,35 +183,6 @@ end
 _PAGE = 500
 
 
-def label_of(job: Parked, guard: str | None = None) -> str:
-    fields = {"v": PARKED_FORMAT, "id": job.task_id, "task": job.task_name, "why": job.why}
-    more = {"lane": job.lane, "guard": guard, "since": job.since}
-    return job.token + json.dumps(fields | {name: value for name, value in more.items() if value})
-
-
-def about_of(job: Parked) -> str:
-    return job.about.dump() if job.about else ""
-
-
-def _job(key: bytes, due: bytes | float, label: bytes, message: bytes = b"", about: bytes = b"") -> Parked:
-    try:
-        fields = dict(json.loads(label[32:]))
-    except (ValueError, TypeError):  # a damaged label must not hold up the rest of its batch
-        fields = {}
-    return Parked(
-        key=key.decode(),
-        task_id=fields.get("id", ""),
-        task_name=fields.get("task", ""),
-        why=fields.get("why", ""),
-        message=message,
-        due=float(due),
-        since=fields.get("since"),
-        guard=fields.get("guard", ""),
-        about=About.load(about) if about else None,
-        token=label[:32].decode(errors="replace"),
-    )
-
-
 def _for_good(lane: str) -> tuple[str, str]:
     return f"[{lane}{time.time() + FOR_GOOD / 2:019.6f}", f"({lane}~"
 
@@ -207,8 +192,8 @@ def _pairs(jobs: Sequence[Parked]) -> list[str]:
 
 
 class RedisParking:
-    def __init__(self, client: Client, prefix: str) -> None:
-        self.client = client
+    def __init__(self, client: Client, prefix: str, scope: Scope = PLAIN) -> None:
+        self.client, self.scope = client, scope
         self.redis_keys = [f"{prefix}:{name}" for name in PARKING_KEYS]
         (
             self._due,
@@ -224,19 +209,21 @@ class RedisParking:
         self._next_in = 0.0
         self._scripts = {
             text: client.register_script(text)
-            for text in (_PARK, _LEASE, _CLAIM, _RELEASE, _REMOVE, _INDEX, _SWEEP)
+            for text in (_PARK, _LEASE, _CLAIM, _RELEASE, _REMOVE, _REWRITE, _SWEEP)
         }
 
     def ping(self) -> None:
         self.client.ping()
 
     def park(self, job: Parked, wait: float) -> None:
-        self._run(_PARK, job.key, label_of(job), job.message, wait, about_of(job))
+        self._run(_PARK, job.key, self.label_of(job), job.message, wait, self.about_of(job))
 
     def lease(self, limit: int, seconds: float, most_bytes: int = LEASE_BYTES) -> list[Parked]:
-        if isinstance(replies := self._run(_LEASE, limit, seconds, most_bytes), bytes):
+        if isinstance(
+            replies := self._run(_LEASE, limit, seconds, most_bytes, self.scope.environment), bytes
+        ):
             self._next_in, replies = float(replies), []
-        return [_job(*reply) for reply in replies]
+        return [self._job(*reply) for reply in replies]
 
     def rest(self, poll: float) -> float:
         return min(self._next_in, poll)
@@ -262,7 +249,7 @@ class RedisParking:
 
     def claim(self, key: str, seconds: float) -> Parked | None:
         reply = self._run(_CLAIM, key, seconds)
-        return _job(*reply) if reply else None
+        return self._job(*reply) if reply else None
 
     def release(self, jobs: Sequence[Parked], wait: float) -> None:
         self._run(_RELEASE, wait, *_pairs(jobs))
@@ -293,7 +280,7 @@ class RedisParking:
         pipeline = self.client.pipeline().zmscore(self._due, names)
         pipeline.hmget(self._labels, names).hmget(self._abouts, names).zmscore(self._held, names)
         jobs = [
-            (_job(key, due, label, b"", about), held)
+            (self._job(key, due, label, b"", about), held)
             for key, due, label, about, held in zip(names, *pipeline.execute(), strict=True)
             if label and due is not None
         ]
@@ -306,10 +293,11 @@ class RedisParking:
     def count_with_term(self, digits: str, most: int) -> int:
         return int(self.client.zlexcount(self._terms, f"[{digits}", f"({digits}~"))
 
-    def index(self, job: Parked) -> None:
-        self._run(_INDEX, job.key, job.token, about_of(job))
+    def rewrite(self, job: Parked) -> None:
+        label = self.label_of(job, job.guard, job.environment)
+        self._run(_REWRITE, job.key, job.token, self.about_of(job), label, job.message)
 
-    def unindexed(self) -> Iterator[list[str]]:
+    def unindexed(self, settled_for: float = 3.0) -> Iterator[list[str]]:
         for keys in self._pages(self._names, "") if self.count() != self.client.hlen(self._abouts) else ():
             abouts = self.client.hmget(self._abouts, keys)
             yield [key.decode() for key, about in zip(keys, abouts, strict=True) if about is None]
@@ -330,6 +318,42 @@ class RedisParking:
 
     def count_held(self) -> int:
         return int(self.client.zcard(self._held))
+
+    def label_of(self, job: Parked, guard: str | None = None, environment: str | None = None) -> str:
+        name, bracket, key = job.why.partition("[")
+        why = name + bracket + self.scope.keyring.seal(key)
+        fields = {"v": PARKED_FORMAT, "id": job.task_id, "task": job.task_name, "why": why}
+        if environment is None:
+            environment, lane = self.scope.environment, self.scope.lane(job.lane)
+        else:
+            lane = job.lane
+        more = {"lane": lane, "guard": guard, "since": job.since, "environment": environment}
+        return job.token + json.dumps(fields | {name: value for name, value in more.items() if value})
+
+    def about_of(self, job: Parked) -> str:
+        return job.about.dump(self.scope.keyring) if job.about else ""
+
+    def _job(
+        self, key: bytes, due: bytes | float, label: bytes, message: bytes = b"", about: bytes = b""
+    ) -> Parked:
+        try:
+            fields = dict(json.loads(label[32:]))
+        except (ValueError, TypeError):  # a damaged label must not hold up the rest of its batch
+            fields = {}
+        return Parked(
+            key=key.decode(),
+            task_id=fields.get("id", ""),
+            task_name=fields.get("task", ""),
+            why=self.scope.keyring.open(fields.get("why", "")),
+            lane=fields.get("lane", ""),
+            message=message,
+            due=float(due),
+            since=fields.get("since"),
+            guard=fields.get("guard", ""),
+            environment=fields.get("environment", ""),
+            about=About.load(about, self.scope.keyring) if about else None,
+            token=label[:32].decode(errors="replace"),
+        )
 
     def _run(self, script: str, *args: object) -> Any:
         return self._scripts[script](self.redis_keys, args)

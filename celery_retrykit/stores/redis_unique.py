@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from celery_retrykit.stores.parking import Parked
-from celery_retrykit.stores.redis_parking import LUA_PARKING, RedisParking, about_of, label_of
+from celery_retrykit.stores.redis_parking import LUA_PARKING, RedisParking
 from celery_retrykit.stores.unique import UNIQUE_FORMAT, Holder
 
 _HOLDER = """
@@ -42,7 +42,11 @@ class RedisUniqueKeys:
         self, key: str, old: Holder | None, new: Holder, ttl: float, job: Parked | None, wait: float
     ) -> bool:
         old, value = old or Holder("", ""), json.dumps({"v": UNIQUE_FORMAT, **new._asdict()})
-        parked = (job.key, label_of(job), job.message, wait, about_of(job)) if job else ()
+        parked = (
+            (job.key, self.parking.label_of(job), job.message, wait, self.parking.about_of(job))
+            if job
+            else ()
+        )
         arguments = [old.job, old.token, new.job, value, math.ceil(ttl * 1000), *parked]
         return bool(self._take([*self.parking.redis_keys, self.prefix + key], arguments))
 

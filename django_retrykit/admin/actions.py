@@ -1,5 +1,6 @@
 """Requeue and discard, for one row, a selection or a whole filter: a confirmation, then the action, then its report."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -65,6 +66,12 @@ class _Action:
         choice, requeuer = self.choice, self.requeuer
         if choice.form.get("post") != "yes":
             return confirmation.render(self.site, choice)
+        if not requeuer.any_environment:
+            own = choice.confirmed.of_this_environment()
+            requeuer.skipped += Counter(
+                {"stored by another environment": choice.confirmed.count() - own.count()}
+            )
+            choice.confirmed = own
         if choice.verb == "discard":
             return self._discard()
         count = choice.confirmed.filter(status=Status.FAILED)[: AT_ONCE + 1].count()
@@ -178,7 +185,12 @@ class _Action:
 
 
 def requeuer_for(request: HttpRequest) -> Requeuer:
-    return Requeuer(pages.runtime_with_tasks(), pages.person(request), form=str(pages.as_of(request) or ""))
+    return Requeuer(
+        pages.runtime_with_tasks(),
+        pages.person(request),
+        form=str(pages.as_of(request) or ""),
+        any_environment="any_environment" in request.POST,
+    )
 
 
 def report(request: HttpRequest, requeuer: Requeuer, done: str) -> None:

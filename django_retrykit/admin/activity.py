@@ -6,6 +6,7 @@ from contextlib import suppress
 from django.contrib.admin import AdminSite
 from django.http import HttpRequest, HttpResponse
 
+from celery_retrykit.operations.activity import latest
 from celery_retrykit.runtime import get_runtime
 from django_retrykit.admin import pages
 from django_retrykit.models import FailedJob, StoredBatch
@@ -15,10 +16,10 @@ _PER_PAGE = 100
 
 def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
     pages.require(request)
-    store, before = get_runtime().activity, None
+    before = None
     with suppress(KeyError, ValueError):
         before = seconds if math.isfinite(seconds := float(request.GET["before"])) else None
-    actions = store.latest(_PER_PAGE + 1, None, before) if store else []
+    actions = latest(get_runtime(), None, _PER_PAGE + 1, before)
     refs = {action.ref for action in actions}
     jobs = FailedJob.objects.filter(job_id__in=refs).values_list("job_id", "pk")
     batches = StoredBatch.objects.using(FailedJob.objects.db).filter(pk__in=refs).values_list("pk", flat=True)

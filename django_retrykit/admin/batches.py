@@ -33,7 +33,9 @@ def view(site: AdminSite, request: HttpRequest, batch_id: str) -> HttpResponse:
     if request.method == "POST":
         pages.require(request, "requeue")
         action = request.POST.get("action", "")
-        if action in _DONE and getattr(handle, action)(pages.person(request)):
+        if action == "resume" and runtime.scope.is_foreign(batch.environment):
+            messages.warning(request, "Nothing changed. Cancel it, and start one here.")
+        elif action in _DONE and getattr(handle, action)(pages.person(request)):
             pages.log_other(request, f"Requeue {batch.id}", f"{_DONE[action]}.")
         else:
             messages.warning(request, f"Nothing changed: the requeue is {handle.whereabouts()}.")

@@ -5,7 +5,7 @@ from typing import Any
 
 from django.contrib.admin import AdminSite
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
-from django.db.models import Count
+from django.db.models import Count, Max
 from django.http import HttpResponse, QueryDict
 from django.utils.html import format_html
 from django.utils.http import urlencode
@@ -21,6 +21,7 @@ from django_retrykit.admin.choice import Choice
 from django_retrykit.models import FailedJob, FailedJobQuerySet
 from django_retrykit.stores.batches import DatabaseBatches
 from django_retrykit.stores.failures import PART, row_of
+from django_retrykit.templatetags.retrykit import masked
 
 DEFAULT_RATE = 10
 #: The fields of the form that say what is chosen. In an address, they come after the list's filters.
@@ -41,8 +42,11 @@ def render(site: AdminSite, choice: Choice, error: str | None = None) -> HttpRes
         dict(jobs.values_list("status").annotate(jobs=Count("*"))),
     )
     parts = list(
-        jobs.values_list("part").annotate(count=Count("*")).order_by("-count", "part")[: _MOST_PARTS + 1]
+        jobs.values_list("part")
+        .annotate(count=Count("*"), one=Max("pk"))
+        .order_by("-count", "part")[: _MOST_PARTS + 1]
     )
+    examples = FailedJob.objects.defer("message", "traceback", "history").in_bulk([pk for *_, pk in parts])
     back = way_back(site, choice)
     return pages.page(
         site,
@@ -55,14 +59,19 @@ def render(site: AdminSite, choice: Choice, error: str | None = None) -> HttpRes
         count=count,
         groups=groups,
         parts=[
-            (part, n, choice.across and part is not None and _address(site, choice, back, part=part))
-            for part, n in parts[:_MOST_PARTS]
+            (
+                part and masked(part, examples.get(pk)),
+                n,
+                choice.across and part is not None and _address(site, choice, back, part=part),
+            )
+            for part, n, pk in parts[:_MOST_PARTS]
         ],
         more_parts=len(parts) > _MOST_PARTS,
         others=choice.others().most_common(10),
         unfit=choice.jobs.count() - count - sum(owners.values()) if choice.across else 0,
         owners=[(store.get(batch_id), n) for batch_id, n in owners.items()],
         is_one=is_one,
+        foreign=pages.foreign(jobs.values_list("environment", flat=True).distinct()),
         requeued=states.get(Status.REQUEUED, 0),
         still_out=still_out(site, choice),
         can_pace=states.get(Status.FAILED, 0) > 1,

@@ -14,8 +14,9 @@ from celery_retrykit.jobs.sending import parking_key_of
 from celery_retrykit.log import logger
 from celery_retrykit.messages.envelope import UnreadableMessage
 from celery_retrykit.operations import activity, waiting
-from celery_retrykit.operations.arguments import Arguments
+from celery_retrykit.operations.arguments import Arguments, redactor_for
 from celery_retrykit.operations.requeue import ONE_BY_ONE, REQUEUEABLE, whereabouts
+from celery_retrykit.policy.decision import Reason
 from celery_retrykit.redaction import Redactor
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.stores.failures import Status
@@ -68,6 +69,10 @@ def reveal_view(site: AdminSite, request: HttpRequest, object_id: str) -> HttpRe
 def render(site: AdminSite, request: HttpRequest, job: FailedJob, reveal: bool = False) -> HttpResponse:
     runtime, row, troubles = get_runtime(), row_of(job), pages.obstacles([job.queue])
     context, redactor = _arguments(partial(arguments_of, job), reveal)
+    if "unopened" in context:
+        redactor = redactor_for(runtime, row)
+    if job.reason == Reason.ERASED:
+        context["unopened"] = "They have been erased."
     parked, history = None, job.history
     if job.status == Status.REQUEUED:
         with pages.reaching("the waiting jobs", troubles):
@@ -132,6 +137,7 @@ def waiting_view(site: AdminSite, request: HttpRequest, key: str) -> HttpRespons
         troubles=troubles + pages.obstacles([context.get("queue", "")]),
         job=job,
         row=FailedJob.objects.filter(job_id=job_id).only("status").first(),
+        foreign=pages.foreign([job.environment] if job else []),
         actions=activity.latest(runtime, job_id) if job_id else [],
         own_address=request.path,
         **context,

@@ -56,6 +56,7 @@ def view(site: AdminSite, request: HttpRequest, object_id: str) -> HttpResponse:
         types=list(argument_text.typed_places(arguments.masked))[:30],
         error=error,
         asks=asks,
+        foreign=pages.foreign([job.environment]),
         own_address=request.path,
     )
 

@@ -75,11 +75,11 @@ def described(shown: list[Cause]) -> list[Cause]:
         .defer("message", "traceback", "history")
         .order_by("failed_at")
     )
-    of_parts = {(job.fingerprint, job.part): job for job in jobs}
+    of_parts = {(job.fingerprint, job.part or ""): job for job in jobs}
     examples = {job.fingerprint: job for job in jobs}
     for cause in shown:
         for part in cause.parts:
-            part.example = of_parts.get((cause.fingerprint, part.name))
+            part.example = of_parts.get((cause.fingerprint, part.name or ""))
     trends = Statistics(FailedJob.objects.db).series(list(examples), 60, _TREND_HOURS)
     for cause in shown:
         trend = trends[cause.fingerprint]

@@ -22,6 +22,7 @@ from django_retrykit.admin import (
     breakers,
     detail,
     editing,
+    erasing,
     incidents,
     large,
     overrides,
@@ -69,6 +70,7 @@ _PAGES: tuple[tuple[str, str, Callable[..., Any]], ...] = (
     ("pauses/", "pauses", pauses.view),
     ("auto-requeue/", "auto_requeue", overview.steer_view),
     ("policies/override/", "override", overrides.view),
+    ("erase/", "erase", erasing.view),
     ("trends/", "trends", trends.view),
     ("activity/", "activity", activity.view),
     ("policies/", "policies", policies.view),
@@ -155,16 +157,16 @@ class FailedJobAdmin(_Base):  # type: ignore[valid-type,misc]
     @admin.display(description="task", ordering="task_name")
     def task(self, job: FailedJob) -> str:
         html = '{}<span class="rk-id">{}</span><span class="rk-arguments">{}</span>'
-        return format_html(html, job.task_name or "(no name)", job.task_id, arguments(job.preview))
+        return format_html(html, job.task_name or "(no name)", job.task_id, arguments(job))
 
     @admin.display(description="error", ordering="exception_type")
     def error(self, job: FailedJob) -> str:
         name, message = (
             class_name(job.exception_type),
-            Truncator(masked(job.exception_message)).chars(140),
+            Truncator(masked(job.exception_message, job)).chars(140),
         )
         html = '<b title="{}">{}</b> <span class="rk-part">{}</span><span class="rk-message">{}</span>'
-        return format_html(html, job.exception_type, name, job.part or "", message)
+        return format_html(html, job.exception_type, name, masked(job.part, job), message)
 
     @admin.display(description="reason", ordering="reason")
     def why(self, job: FailedJob) -> str:

@@ -11,6 +11,7 @@ from django.utils.functional import cached_property
 from celery_retrykit.stores.batches import Fate
 from celery_retrykit.text import one_line
 from django_retrykit.models import BatchMember, FailedJob, Incident
+from django_retrykit.templatetags.retrykit import masked
 
 _COUNT_LIMIT = 10_000
 _MOST_CHOICES = 100
@@ -58,8 +59,11 @@ class _ByPart(_ByIncident):
     parameter_name, title = "part", "part"
 
     def choices_known(self) -> list[str]:
-        newest = FailedJob.objects.values_list("part", flat=True)[:_NEWEST]
-        return sorted({part for part in newest if part})[:_MOST_CHOICES]
+        newest = {part: pk for part, pk in FailedJob.objects.values_list("part", "pk")[:_NEWEST] if part}
+        examples = FailedJob.objects.defer("message", "traceback", "history").filter(
+            pk__in=[newest[part] for part in sorted(newest)[:_MOST_CHOICES]]
+        )
+        return sorted(job.part for job in examples if job.part and masked(job.part, job) == job.part)
 
 
 class _ByBatch(admin.SimpleListFilter):

@@ -1,5 +1,6 @@
 """What all the pages share: permissions, rendering, addresses and the admin's log."""
 
+import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -24,7 +25,12 @@ from django_retrykit.checks import import_tasks
 from django_retrykit.models import FailedJob
 
 _PERMISSIONS = {verb: f"{verb}_failedjob" for verb in ("view", "requeue", "discard", "change", "reveal")}
-_PERMISSIONS |= {"force": "force_breaker", "pause": "pause_tasks", "override": "override_policy"}
+_PERMISSIONS |= {
+    "force": "force_breaker",
+    "pause": "pause_tasks",
+    "override": "override_policy",
+    "erase": "erase_failedjob",
+}
 
 _TABS = {
     "overview": "Overview",
@@ -69,6 +75,7 @@ def shared(site: AdminSite, request: HttpRequest, tab: str) -> dict[str, Any]:
         # Each form says when the person looked, which also tells a double click from a second decision.
         "as_of": repr(time.time()),
         "drawn_at": time.time(),
+        "environment": get_runtime().scope.environment,
         # The tabs take the place of the admin's side menu, whose room the tables need.
         "is_nav_sidebar_enabled": False,
     }
@@ -78,6 +85,11 @@ def shared(site: AdminSite, request: HttpRequest, tab: str) -> dict[str, Any]:
 
 def obstacles(queues: Iterable[str] = ()) -> list[str]:
     return readiness.obstacles(get_runtime(), list(queues))
+
+
+def foreign(names: Iterable[str | None]) -> list[str]:
+    """The other environments among these."""
+    return sorted({name for name in names if name and get_runtime().scope.is_foreign(name)})
 
 
 def as_of(request: HttpRequest) -> float | None:
@@ -143,7 +155,8 @@ def log(request: HttpRequest, jobs: Iterable[FailedJob], message: str) -> None:
 def log_other(request: HttpRequest, subject: str, message: str) -> None:
     """For what is no row: a batch, a breaker or a parked job."""
     user: Any = request.user
-    plain = subject.encode("ascii", "backslashreplace").decode()
+    # This log is not encrypted, so it gets no key and no part. The log of actions has those.
+    plain = re.split(r"\[|, for ", subject)[0].encode("ascii", "backslashreplace").decode()
     LogEntry.objects.create(
         user_id=user.pk, object_repr=plain[:200], action_flag=CHANGE, change_message=message
     )

@@ -10,6 +10,7 @@ from django.db.models.lookups import IsNull
 
 from celery_retrykit.operations.search import Word
 from celery_retrykit.stores.index import Wanted
+from celery_retrykit.text import SEALED
 from django_retrykit.models import FailedJob, FailedJobQuerySet
 from django_retrykit.models.jobs import terms_like
 from django_retrykit.stores.failures import indexes_words, starts_with
@@ -68,7 +69,9 @@ class Search:
         if not is_indexed and len(word.text) >= _SHORTEST_TRIGRAM:
             yield self._source(Q(searched__icontains=word.text))
         elif not (whole and all(not source.is_rare for source in whole)):
-            texts = (Q(**{f"{name}__icontains": word.text}) for name in SEARCHED)
+            is_plain = ~Q(exception_message__startswith=SEALED)
+            texts = [Q(**{f"{name}__icontains": word.text}) for name in SEARCHED]
+            texts[-1] &= is_plain
             yield self._source(Q(*texts, _connector=Q.OR) & Q(pk__gt=self._last_key - _NEWEST))
 
     def _source(self, condition: Q) -> _Source:

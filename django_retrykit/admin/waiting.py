@@ -20,6 +20,7 @@ from celery_retrykit.text import count_of, one_line
 from django_retrykit.admin import pages
 from django_retrykit.admin.search import Search
 from django_retrykit.models import FailedJob
+from django_retrykit.templatetags.retrykit import masked
 
 _PER_PAGE, _BESIDE = 100, 5
 #: One click on a whole filter takes at most so many jobs, and so many seconds.
@@ -48,7 +49,7 @@ def list_view(site: AdminSite, request: HttpRequest) -> HttpResponse:
         )
     labels = {
         "task": {job.task_name for job in found.jobs},
-        "part": {j.about.part for j in found.jobs if j.about},
+        "part": {j.about.part for j in found.jobs if j.about and masked(j.about.part, j) == j.about.part},
     }
     return pages.page(
         site,
@@ -101,7 +102,7 @@ def _act(site: AdminSite, request: HttpRequest) -> HttpResponse:
     if request.method != "POST":
         return _confirm(site, request, action, filters, back)
     chosen = [one] if one else form.get("seen", "").split() or form.getlist("key")
-    handler = Handler(get_runtime(), pages.person(request), pages.as_of(request))
+    handler = Handler(get_runtime(), pages.person(request), pages.as_of(request), "any_environment" in form)
     if not chosen and form.get("everything"):
         _, found = _find(filters, _MOST_AT_ONCE)
         chosen = [job.key for job in found.jobs if (job.since or 0) <= (handler.as_of or time.time())]
@@ -155,6 +156,7 @@ def _confirm(
         action=action,
         found=found,
         groups=groups.most_common(50),
+        foreign=pages.foreign(job.environment for job in found.jobs),
         seen=" ".join(f"{job.key}:{job.token}" for job in found.jobs) if is_named else "",
         back=back,
     )

@@ -22,7 +22,7 @@ class Migration(migrations.Migration):
     operations = [
         migrations.AddField("failedjob", "running_since", models.FloatField(null=True, blank=True)),
         migrations.AddField("failedjob", "preview", models.TextField(null=True, blank=True)),
-        migrations.AddField("failedjob", "part", models.CharField(max_length=100, null=True, blank=True)),
+        migrations.AddField("failedjob", "part", models.CharField(max_length=255, null=True, blank=True)),
         migrations.AlterField(
             "failedjob",
             "reason",

@@ -16,7 +16,7 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("kind", models.CharField(max_length=16)),
-                ("name", models.CharField(max_length=64)),
+                ("name", models.CharField(max_length=128)),
                 ("revision", models.PositiveBigIntegerField()),
                 ("data", models.TextField()),
             ],

@@ -14,7 +14,8 @@ from celery_retrykit.policy.decision import Reason
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.settings import get_settings
 from celery_retrykit.stores.failures import ROW_FORMAT, Status
-from celery_retrykit.stores.index import DIGITS, PART_LIMIT, PATH_LIMIT, Wanted
+from celery_retrykit.stores.index import DIGITS, PATH_LIMIT, Wanted
+from django_retrykit.models.fields import SealedHistory, SealedLabel, SealedText
 
 #: The most rows that are requeued inside the call.
 AT_ONCE = 1000
@@ -38,28 +39,46 @@ class Requeued(int):
 
 class FailedJobQuerySet(models.QuerySet["FailedJob"]):
     def requeue(
-        self, rate: float | None = None, *, by: str = "", title: str = "", queue: str | None = None
+        self,
+        rate: float | None = None,
+        *,
+        by: str = "",
+        title: str = "",
+        queue: str | None = None,
+        any_environment: bool = False,
     ) -> Requeued:
         """Requeue the failed rows among these, and return how many that is.
 
         With a `rate`, in jobs a second, or with more than 1,000 rows, a dispatcher does it as a batch.
-        Rows that an unfinished batch is to send are left to it.
+        Rows that an unfinished batch is to send are left to it, and those of another environment
+        are left alone unless `any_environment` is set.
         """
+        if not any_environment:
+            return self.of_this_environment().requeue(
+                rate, by=by, title=title, queue=queue, any_environment=True
+            )
         runtime, rate = get_runtime(), None if rate is None else batches.check_rate(rate)
         is_large = self.unsliced().filter(status=Status.FAILED).order_by()[AT_ONCE:].exists()
         if (rate or is_large) and not runtime.app.conf.task_always_eager:
             batch, count = batches.start(runtime, Selection(self), rate, by, title or self.title(), queue)
         else:
-            with Requeuer(runtime, by, queue=queue) as requeuer:
+            with Requeuer(runtime, by, queue=queue, any_environment=True) as requeuer:
                 batch, count = None, requeuer.requeue_all(Selection(self))
         requeued = Requeued(count)
         requeued.batch = batch
         return requeued
 
-    def discard(self, *, by: str = "") -> int:
+    def discard(self, *, by: str = "", any_environment: bool = False) -> int:
         """Discard the failed rows among these, and return how many that was."""
-        with Requeuer(get_runtime(), by) as requeuer:
-            return sum(requeuer.discard(job.job_id, job.generation) for job in self.with_status())
+        jobs = self if any_environment else self.of_this_environment()
+        with Requeuer(get_runtime(), by, any_environment=True) as requeuer:
+            return sum(requeuer.discard(job.job_id, job.generation) for job in jobs.with_status())
+
+    def of_this_environment(self) -> "FailedJobQuerySet":
+        """With those that were stored without a name."""
+        return self.unsliced().filter(
+            models.Q(environment=None) | models.Q(environment=get_settings().scope.environment)
+        )
 
     def with_argument(self, /, **arguments: object) -> "FailedJobQuerySet":
         """The rows that have all these values under these names, at any depth. A secret is never matched."""
@@ -126,21 +145,23 @@ class FailedJob(models.Model):
     reason = models.CharField(max_length=32, choices=_choices(Reason))
     attempts = models.PositiveIntegerField(default=0)
     exception_type = models.CharField("error class", max_length=255)
-    exception_message = models.TextField("error message", blank=True)
-    traceback = models.TextField(blank=True)
+    exception_message = SealedText("error message", blank=True)
+    traceback = SealedText(blank=True)
     fingerprint = models.CharField(max_length=32)
     failed_at = models.DateTimeField(default=timezone.now)
     changed_at = models.DateTimeField(default=timezone.now)
-    history = models.JSONField(default=list)
+    history = SealedHistory(default=list)
     send_at = models.FloatField(null=True, blank=True, db_index=True)
     holds_chord = models.BooleanField(default=False)
     linked_ids = models.JSONField(default=list)
     parameters = models.JSONField(default=list)
     redact = models.JSONField(default=list)
     running_since = models.FloatField(null=True, blank=True)
-    preview = models.TextField(null=True, blank=True)
+    preview = SealedText(null=True, blank=True)
     #: Null until the row is indexed.
-    part = models.CharField(max_length=PART_LIMIT, null=True, blank=True)
+    part = SealedLabel(max_length=255, null=True, blank=True)
+    environment = models.CharField(max_length=64, null=True, blank=True)
+    key_id = models.CharField(max_length=8, null=True, blank=True)
     format_version = models.PositiveSmallIntegerField(default=ROW_FORMAT)
     #: The message, or its start if it goes on in MessageParts.
     message = models.BinaryField(default=b"")
@@ -157,6 +178,7 @@ class FailedJob(models.Model):
             ("force_breaker", "Can force a breaker open or closed"),
             ("pause_tasks", "Can pause and resume tasks"),
             ("override_policy", "Can override a policy"),
+            ("erase_failedjob", "Can erase the data of jobs"),
         )
         indexes = (
             models.Index(fields=("failed_at", "id"), name="retrykit_by_time"),
@@ -184,20 +206,21 @@ class FailedJob(models.Model):
         by: str = "",
         force: bool = False,
         queue: str | None = None,
+        any_environment: bool = False,
     ) -> bool:
         """Send the job again once the current transaction commits, with other arguments if any are given.
 
         False if the row is not failed, recovered or cancelled, or was requeued since this object was loaded.
         `force` also sends a job that is requeued already, for when the broker has lost its message.
-        `queue` moves it to another queue.
+        `queue` moves it to another queue. A row of another environment raises, unless `any_environment` is set.
         """
         allowed = (*REQUEUEABLE, Status.REQUEUED) if force else REQUEUEABLE
-        with Requeuer(get_runtime(), by, queue=queue) as requeuer:
+        with Requeuer(get_runtime(), by, queue=queue, any_environment=any_environment) as requeuer:
             return self._refreshed(requeuer.requeue(self.job_id, self.generation, args, kwargs, allowed))
 
-    def discard(self, *, by: str = "") -> bool:
+    def discard(self, *, by: str = "", any_environment: bool = False) -> bool:
         """Give the job up for good. False if the row is closed, or was requeued since it was loaded."""
-        with Requeuer(get_runtime(), by) as requeuer:
+        with Requeuer(get_runtime(), by, any_environment=any_environment) as requeuer:
             return self._refreshed(requeuer.discard(self.job_id, self.generation, ONE_BY_ONE))
 
     def _refreshed(self, changed: bool) -> bool:
@@ -239,7 +262,7 @@ def starting_with(digits: str) -> models.Q:
 def terms_like(*alternatives: Wanted) -> "models.QuerySet[RowTerm]":
     condition = models.Q()
     for wanted in alternatives:
-        own = starting_with(wanted.digits)
+        own = models.Q(*map(starting_with, wanted.digits), _connector=models.Q.OR)
         if wanted.name:
             own &= models.Q(path=wanted.name) | models.Q(path__endswith=f".{wanted.name}")
         condition |= own & ~models.Q(path__regex=wanted.secret) if wanted.secret else own

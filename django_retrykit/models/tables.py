@@ -5,6 +5,7 @@ from django.db import models
 from celery_retrykit.stores.activity import ACTION_FORMAT
 from celery_retrykit.stores.parking import PARKED_FORMAT
 from celery_retrykit.stores.unique import UNIQUE_FORMAT
+from django_retrykit.models.fields import SealedText
 from django_retrykit.models.jobs import FailedJob
 
 
@@ -27,6 +28,7 @@ class ParkedJob(models.Model):
     #: A stores.index.About, and the number that its terms lead to. Both are null until the job is indexed.
     about = models.TextField(null=True)
     number = models.BigIntegerField(null=True)
+    environment = models.CharField(max_length=64, null=True)
 
     class Meta:
         default_permissions = ()
@@ -119,7 +121,7 @@ class Incident(models.Model):
     task_name = models.CharField(max_length=255)
     queue = models.CharField(max_length=255)
     exception_type = models.CharField(max_length=255)
-    exception_message = models.TextField()
+    exception_message = SealedText()
     is_open = models.BooleanField(default=False)
     is_mailed = models.BooleanField(default=False)
     was_cleared = models.BooleanField(default=False)
@@ -173,7 +175,7 @@ class Control(models.Model):
     """A stores.controls.Record."""
 
     kind = models.CharField(max_length=16)
-    name = models.CharField(max_length=64)
+    name = models.CharField(max_length=128)
     revision = models.PositiveBigIntegerField()
     #: JSON, with its format version.
     data = models.TextField()

@@ -10,6 +10,7 @@ from django.db.migrations.executor import MigrationExecutor
 
 from celery_retrykit.policy.errors import PolicyError, suggest
 from celery_retrykit.settings import Settings
+from celery_retrykit.stores.scrubbing import Scrub
 from celery_retrykit.threads import Threads
 from django_retrykit.alerts import Alerts
 from django_retrykit.models import FailedJob
@@ -21,6 +22,7 @@ from django_retrykit.stores.detached import Detached
 from django_retrykit.stores.failures import DatabaseFailures
 from django_retrykit.stores.parking import DatabaseParking
 from django_retrykit.stores.records import DatabaseRecords
+from django_retrykit.stores.scrubbing import scrub_admin_log, scrub_incidents
 from django_retrykit.stores.statistics import Statistics
 from django_retrykit.stores.trends import DatabaseTrends
 from django_retrykit.stores.unique import DatabaseUniqueKeys
@@ -41,11 +43,13 @@ class DjangoDatabase:
         self.alerts = Alerts(alias, settings)
         self.statistics = Statistics(alias)
         self.count_retry = self.statistics.count_retry
-        self.failures = DatabaseFailures(alias, self.statistics)
+        self.failures = DatabaseFailures(alias, self.statistics, settings.scope)
         self.batches = DatabaseBatches(alias)
-        self.parking = self.outbox = DatabaseParking(alias)
+        self.parking = self.outbox = DatabaseParking(alias, settings.scope)
         self.unique_keys = self._own_keys = DatabaseUniqueKeys(self.parking)
-        self.records = self._own_records = DatabaseRecords(alias, settings.RETENTION.resolved)
+        self.records = self._own_records = DatabaseRecords(
+            alias, settings.RETENTION.resolved, settings.scope.keyring
+        )
         self.counters = DatabaseCounters(alias)
         self.controls = DatabaseControls(alias)
         self.activity = self._own_activity = DatabaseActivity(alias)
@@ -78,6 +82,9 @@ class DjangoDatabase:
         for store, name in names.items():
             setattr(twin, store, Detached(getattr(self, store), name, self._threads))
         return twin  # type: ignore[no-any-return]
+
+    def scrub(self, scrub: Scrub) -> int:
+        return scrub_incidents(self.alias, scrub) + scrub_admin_log(scrub) + self._own_records.scrub(scrub)
 
     def before_fork(self) -> None:
         self._threads.close_idle()

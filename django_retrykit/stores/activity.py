@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Callable
 
 from django.db import DatabaseError, transaction
 from django.db.models import QuerySet
@@ -40,6 +41,14 @@ class DatabaseActivity:
         return [
             Action(**each) for each in self._actions.filter(**given).order_by("-at").values(*_FIELDS)[:limit]
         ]
+
+    def rewrite(self, change: Callable[[Action], Action]) -> int:
+        count = 0
+        for fields in self._actions.values("pk", *_FIELDS).iterator():
+            entry = self._actions.filter(pk=fields.pop("pk"))
+            if (new := change(old := Action(**fields))) != old:
+                count += entry.update(subject=new.subject, detail=new.detail)
+        return count
 
     def prune(self) -> float:
         old = self._actions.filter(at__lt=time.time() - _KEPT_FOR)

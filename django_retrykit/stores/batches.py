@@ -10,6 +10,7 @@ from django.db import connections, transaction
 from django.db.models import Case, Count, Exists, F, OuterRef, Q, QuerySet, When
 from pydantic import TypeAdapter
 
+from celery_retrykit.settings import get_settings
 from celery_retrykit.stores.batches import (
     MOVING,
     UNFINISHED,
@@ -132,6 +133,9 @@ class DatabaseBatches:
         latest = {"last_error": error.encode("ascii", "backslashreplace").decode()} if error else {}
         self._batches.filter(pk=batch_id).update(**{outcome: F(outcome) + 1}, **latest)
 
+    def set_last_error(self, batch_id: str, error: str) -> None:
+        self._batches.filter(pk=batch_id).update(last_error=error)
+
     def moving(self) -> list[Batch]:
         return list(map(_batch_of, self._batches.filter(status__in=MOVING)))
 
@@ -190,11 +194,16 @@ class DatabaseBatches:
 
 
 def _columns(batch: Batch) -> dict[str, Any]:
-    data = _BATCH.dump_python(batch, mode="json", exclude={"revision", "heard", "last_error"})
+    data = _BATCH.dump_python(
+        batch.with_texts(get_settings().scope.keyring.seal),
+        mode="json",
+        exclude={"revision", "heard", "last_error"},
+    )
     return {"status": batch.status, "created": batch.created, "revision": batch.revision + 1, "data": data}
 
 
 def _batch_of(stored: StoredBatch) -> Batch:
     heard = FirstAttempts(stored.ok, stored.failed, stored.throttled)
     batch = _BATCH.validate_python(stored.data)
-    return dataclasses.replace(batch, revision=stored.revision, heard=heard, last_error=stored.last_error)
+    batch = dataclasses.replace(batch, revision=stored.revision, heard=heard, last_error=stored.last_error)
+    return batch.with_texts(get_settings().scope.keyring.open)

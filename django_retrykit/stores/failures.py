@@ -12,8 +12,10 @@ from django.db.models import Count, Max, Min, Q, QuerySet
 from django.utils import timezone
 
 from celery_retrykit.log import warn_rarely
-from celery_retrykit.stores.failures import Group, Row, RowFilter, Status
-from celery_retrykit.stores.index import DIGITS, PART_LIMIT
+from celery_retrykit.settings import get_settings
+from celery_retrykit.stores.failures import Group, Row, RowFilter
+from celery_retrykit.stores.index import DIGITS
+from celery_retrykit.stores.scope import Scope
 from django_retrykit.models import FailedJob, FailedJobQuerySet, MessagePart, RowTerm
 from django_retrykit.stores.statistics import Statistics
 from django_retrykit.stores.terms import sweep
@@ -47,8 +49,8 @@ def starts_with(alias: str, name: str, prefix: str) -> Q:
 
 
 def indexes_words(alias: str) -> bool:
-    """PostgreSQL finds any part of an error by its trigram index, so its rows need no terms for words."""
-    return connections[alias].vendor != "postgresql"
+    """PostgreSQL finds any part of an error by its trigram index, unless that is encrypted."""
+    return connections[alias].vendor != "postgresql" or bool(get_settings().scope.keyring)
 
 
 def matching(jobs: FailedJobQuerySet, where: RowFilter) -> FailedJobQuerySet:
@@ -63,7 +65,10 @@ def matching(jobs: FailedJobQuerySet, where: RowFilter) -> FailedJobQuerySet:
     jobs = jobs.having(*where.arguments)
     if where.task:
         jobs = jobs.filter(task_name__startswith=re.split(r"[*?\[]", where.task)[0])
-    if where.error and where.error.isascii():  # SQLite folds the case of no other letters
+    if where.environment is not None:
+        jobs = jobs.filter(Q(environment=None) | Q(environment=where.environment))
+    # SQLite folds the case of no other letters, and no database reads what is encrypted.
+    if where.error and where.error.isascii() and not get_settings().scope.keyring:
         jobs = jobs.filter(
             Q(exception_type__icontains=where.error) | Q(exception_message__icontains=where.error)
         )
@@ -83,8 +88,8 @@ def matching(jobs: FailedJobQuerySet, where: RowFilter) -> FailedJobQuerySet:
 
 
 class DatabaseFailures:
-    def __init__(self, alias: str, statistics: Statistics) -> None:
-        self.alias, self.statistics = alias, statistics
+    def __init__(self, alias: str, statistics: Statistics, scope: Scope) -> None:
+        self.alias, self.statistics, self.scope = alias, statistics, scope
 
     @property
     def _jobs(self) -> FailedJobQuerySet:
@@ -107,17 +112,22 @@ class DatabaseFailures:
         parts = MessagePart.objects.using(self.alias).filter(job_id=pk).order_by("pk")
         return b"".join([start, *(parts.values_list("data", flat=True) if len(start) == PART else ())])
 
-    def save(self, row: Row, message: bytes | None = None) -> bool:
+    def save(self, row: Row, message: bytes | None = None, is_failure: bool = False) -> bool:
+        row = row.sealed(self.scope.keyring)
         values = {name: getattr(row, name) for name in _FIELDS}
         values |= {name: to_database(values[name]) for name in _TIMES} | {"revision": row.revision + 1}
         try:
-            return self._save(values, message, row.terms)
+            return self._save(values, message, row.terms, is_failure)
         except (DatabaseError, UnicodeError):
             if (plain := ascii_only(values)) == values:
                 raise
-            return self._save(plain, message, row.terms)  # the table's character set may lack some letter
+            return self._save(
+                plain, message, row.terms, is_failure
+            )  # the table's character set may lack some letter
 
-    def _save(self, values: dict[str, Any], message: bytes | None, terms: tuple[str, ...] | None) -> bool:
+    def _save(
+        self, values: dict[str, Any], message: bytes | None, terms: tuple[str, ...] | None, is_failure: bool
+    ) -> bool:
         if message is not None:
             values = {**values, "message": message[:PART]}
         job = self._jobs.filter(job_id=values["job_id"])
@@ -144,10 +154,7 @@ class DatabaseFailures:
                     )
         except IntegrityError:
             return False
-        if message is not None and values["status"] in (
-            Status.FAILED,
-            Status.RECOVERED,
-        ):  # and no edit or cancel
+        if is_failure:
             try:
                 self.statistics.count_failure(values)
             except DatabaseError as error:
@@ -184,7 +191,10 @@ class DatabaseFailures:
 
     def unsent(self, now: float, limit: int) -> list[str]:
         return list(
-            self._jobs.filter(send_at__lte=now).order_by("send_at").values_list("job_id", flat=True)[:limit]
+            self._jobs.of_this_environment()
+            .filter(send_at__lte=now)
+            .order_by("send_at")
+            .values_list("job_id", flat=True)[:limit]
         )
 
     def prune(self, status: str, before: datetime, limit: int) -> int:
@@ -217,6 +227,6 @@ def ascii_only(values: dict[str, Any]) -> dict[str, Any]:
     plain = dict(values)
     for name, value in values.items():
         if isinstance(value, str):
-            limit = None if name in _TEXTS else PART_LIMIT if name == "part" else 255
+            limit = None if name in _TEXTS else 255
             plain[name] = value.encode("ascii", "backslashreplace").decode()[:limit]
     return plain

@@ -14,18 +14,15 @@ from django.db.models.functions import Length
 
 from celery_retrykit.capture import digest
 from celery_retrykit.stores.index import DIGITS, About
-from celery_retrykit.stores.orders import PAUSED_LANES
 from celery_retrykit.stores.parking import FOR_GOOD, LEASE_BYTES, Parked
+from celery_retrykit.stores.scope import PAUSED_LANES, Scope
 from django_retrykit.models import ParkedJob, ParkedTerm
 from django_retrykit.models.jobs import starting_with
 from django_retrykit.stores.failures import starts_with
 from django_retrykit.stores.terms import sweep
 
-_LABELS = ("key", "token", "task_id", "task_name", "why", "due", "unsent_since", "since")
+_LABELS = ("key", "token", "task_id", "task_name", "why", "due", "unsent_since", "since", "environment")
 _PAGE = 500
-
-
-_SETTLED_AFTER = 3.0
 
 
 def _number(job: Parked) -> int:
@@ -33,13 +30,19 @@ def _number(job: Parked) -> int:
     return int(digest(job.key, job.token)[:DIGITS], 16)
 
 
-def _job(labels: Any) -> Parked:
-    return Parked(**labels | {"about": About.load(labels["about"])})
-
-
 class DatabaseParking:
-    def __init__(self, alias: str) -> None:
-        self.alias = alias
+    def __init__(self, alias: str, scope: Scope) -> None:
+        self.alias, self.scope = alias, scope
+
+    def _job(self, labels: Any) -> Parked:
+        about = About.load(labels.get("about"), self.scope.keyring)
+        return Parked(**labels | {"about": about, "environment": labels["environment"] or ""})
+
+    def _indexed(self, job: Parked) -> dict[str, Any]:
+        return {
+            "about": job.about and job.about.dump(self.scope.keyring),
+            "number": job.about and _number(job),
+        }
 
     @property
     def _jobs(self) -> QuerySet[ParkedJob]:
@@ -62,12 +65,8 @@ class DatabaseParking:
 
     def _put(self, job: Parked, wait: float) -> None:
         values: dict[str, Any] = {name: getattr(job, name) for name in (*_LABELS[1:], "lane", "message")}
-        values |= {
-            "due": time.time() + wait,
-            "lease": "",
-            "about": job.about and job.about.dump(),
-            "number": job.about and _number(job),
-        }
+        values |= {"due": time.time() + wait, "lease": "", "environment": self.scope.environment or None}
+        values |= self._indexed(job)
         names_its_key = connections[self.alias].features.supports_update_conflicts_with_target
         self._jobs.bulk_create(
             [ParkedJob(key=job.key, **values)],
@@ -81,10 +80,14 @@ class DatabaseParking:
         self._terms.bulk_create(ParkedTerm(job=number, digits=int(each, 16)) for each in digits)
 
     def lease(self, limit: int, seconds: float, most_bytes: int = LEASE_BYTES) -> list[Parked]:
-        due = self._jobs.filter(due__lte=time.time())
+        due = self._jobs.filter(
+            Q(environment=None) | Q(environment=self.scope.environment), due__lte=time.time()
+        )
         keys = list(due.order_by("due").values_list("key", flat=True)[:limit])
         if len(keys) == limit:  # a backlog, behind which the other lanes must not wait
-            keys = list(dict.fromkeys([*self._heads_of_lanes(limit), *keys]))[:limit]
+            heads = self._heads_of_lanes(limit)
+            own = set(due.filter(key__in=heads[: 5 * limit]).values_list("key", flat=True))
+            keys = list(dict.fromkeys([*(key for key in heads if key in own), *keys]))[:limit]
         if not keys:
             return []
         sizes = dict(self._jobs.filter(key__in=keys).values_list("key", Length("message")))
@@ -137,7 +140,7 @@ class DatabaseParking:
     def waiting(self) -> Iterator[Parked]:
         jobs = rest = self._unleased().order_by("due", "key").values(*_LABELS, "about")
         while page := list(rest[:_PAGE]):
-            yield from map(_job, page)
+            yield from map(self._job, page)
             last = page[-1]
             rest = jobs.filter(due__gte=last["due"]).exclude(due=last["due"], key__lte=last["key"])
 
@@ -146,10 +149,10 @@ class DatabaseParking:
 
     def peek(self, key: str) -> Parked | None:
         found = self._unleased().filter(key=key).values(*_LABELS, "about", "message").first()
-        return _job({**found, "message": bytes(found["message"])}) if found else None
+        return self._job({**found, "message": bytes(found["message"])}) if found else None
 
     def look_up(self, keys: Sequence[str]) -> list[Parked]:
-        return list(map(_job, self._unleased().filter(key__in=keys).values(*_LABELS, "about")))
+        return list(map(self._job, self._unleased().filter(key__in=keys).values(*_LABELS, "about")))
 
     def with_term(self, digits: str) -> Iterator[list[Parked]]:
         terms = (
@@ -159,22 +162,26 @@ class DatabaseParking:
         while first := spellings.first():
             alike, last = terms.filter(digits=first[0]), -1
             while numbers := [number for _, number in alike.filter(job__gt=last)[:_PAGE]]:
-                yield list(map(_job, self._unleased().filter(number__in=numbers).values(*_LABELS, "about")))
+                yield list(
+                    map(self._job, self._unleased().filter(number__in=numbers).values(*_LABELS, "about"))
+                )
                 last = numbers[-1]
             spellings = terms.filter(digits__gt=first[0])
 
     def count_with_term(self, digits: str, most: int) -> int:
         return self._terms.filter(starting_with(digits)).values("job")[:most].count()
 
-    def index(self, job: Parked) -> None:
+    def rewrite(self, job: Parked) -> None:
         with transaction.atomic(self.alias):
-            about = job.about and job.about.dump()
-            if self._current([job]).filter(number=None).update(about=about, number=_number(job)):
+            if self._current([job]).update(
+                **self._indexed(job), **{"message": job.message} if job.message else {}
+            ):
+                self._terms.filter(job=_number(job)).delete()
                 self._add_terms(job)
 
-    def unindexed(self) -> Iterator[list[str]]:
+    def unindexed(self, settled_for: float = 3.0) -> Iterator[list[str]]:
         # Not those that pass through the outbox, whose senders may have them locked.
-        settled = Q(since=None) | Q(since__lt=time.time() - _SETTLED_AFTER)
+        settled = Q(since=None) | Q(since__lt=time.time() - settled_for)
         keys, last = self._jobs.filter(settled, number=None).order_by("key").values_list("key", flat=True), ""
         while page := list(keys.filter(key__gt=last)[:_PAGE]):
             yield page
@@ -222,5 +229,5 @@ class DatabaseParking:
             for job in self._jobs.filter(key__in=keys, lease=lease).values(*_LABELS, "message")
         }
         return [
-            Parked(**{**taken[key], "message": bytes(taken[key]["message"])}) for key in keys if key in taken
+            self._job({**taken[key], "message": bytes(taken[key]["message"])}) for key in keys if key in taken
         ]

@@ -7,7 +7,10 @@ from typing import Any
 from django.db import connections
 from django.db.models import QuerySet
 
-from celery_retrykit.messages.envelope import NewerFormat
+from celery_retrykit.messages.envelope import MissingKey, NewerFormat
+from celery_retrykit.stores.scrubbing import Scrub
+from celery_retrykit.stores.sealing import Keyring
+from celery_retrykit.text import SEALED, explained
 from django_retrykit.models import FailedJob, TaskRecord
 
 RECORD_FORMAT = 1
@@ -15,8 +18,8 @@ _PRUNED_AT_ONCE = 200
 
 
 class DatabaseRecords:
-    def __init__(self, alias: str, kept_for: float | None) -> None:
-        self.alias, self.kept_for = alias, kept_for
+    def __init__(self, alias: str, kept_for: float | None, keyring: Keyring) -> None:
+        self.alias, self.kept_for, self.keyring = alias, kept_for, keyring
 
     @property
     def _records(self) -> QuerySet[TaskRecord]:
@@ -28,6 +31,8 @@ class DatabaseRecords:
     def get(self, task_id: str) -> dict[str, Any] | None:
         if (text := self._records.filter(id=task_id).values_list("data", flat=True).first()) is None:
             return None
+        if (text := self.keyring.open(text)).startswith(SEALED):
+            raise MissingKey(f"The result is {explained(text)[1:-1]}.")
         data: dict[str, Any] = json.loads(text)
         if (version := data.pop("v")) > RECORD_FORMAT:
             raise NewerFormat(f"The result was stored in format {version}. Upgrade retrykit to open it.")
@@ -37,7 +42,11 @@ class DatabaseRecords:
         text, is_finished = json.dumps({"v": RECORD_FORMAT, **data}), data["finished_at"] is not None
         names_its_key = connections[self.alias].features.supports_update_conflicts_with_target
         self._records.bulk_create(
-            [TaskRecord(id=task_id, changed=time.time(), is_finished=is_finished, data=text)],
+            [
+                TaskRecord(
+                    id=task_id, changed=time.time(), is_finished=is_finished, data=self.keyring.seal(text)
+                )
+            ],
             update_conflicts=True,
             update_fields=["changed", "is_finished", "data"],
             unique_fields=["id"] if names_its_key else None,
@@ -45,6 +54,16 @@ class DatabaseRecords:
 
     def forget(self, task_id: str) -> None:
         self._records.filter(id=task_id).delete()
+
+    def scrub(self, scrub: Scrub) -> int:
+        count = 0
+        for task_id, stored in self._records.values_list("id", "data").iterator():
+            text, record = self.keyring.open(stored), self._records.filter(id=task_id)
+            if scrub.is_for_all:
+                record.filter(data=stored).update(data=self.keyring.seal(text))
+            elif scrub.drops(task_id, {} if text.startswith(SEALED) else json.loads(text)["kwargs"]):
+                count += scrub.is_dry or record.delete()[0]
+        return count
 
     def prune(self) -> float:
         """A dispatcher's duty. A result stays for as long as its job has a row."""

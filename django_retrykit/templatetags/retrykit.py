@@ -5,9 +5,15 @@ from django.utils import timezone
 from django.utils.html import format_html
 
 from celery_retrykit.jobs.describing import preview_text
+from celery_retrykit.jobs.signatures import own_secret_names
+from celery_retrykit.operations.arguments import redactor_for
 from celery_retrykit.policy.durations import from_now
+from celery_retrykit.redaction import Redactor
+from celery_retrykit.runtime import get_runtime
 from celery_retrykit.settings import get_settings
+from celery_retrykit.stores.parking import Parked
 from celery_retrykit.text import count_of
+from django_retrykit.models import FailedJob
 from django_retrykit.stores.failures import from_database
 
 register = template.Library()
@@ -35,14 +41,28 @@ def moment(when: datetime | float) -> str:
 
 
 @register.filter
-def arguments(preview: str | None) -> str:
-    return preview_text(preview, get_settings().redactor())
+def arguments(job: FailedJob | Parked) -> str:
+    if isinstance(job, FailedJob):
+        return preview_text(job.preview, _redactor(job))
+    return preview_text(job.about.preview if job.about else None, _redactor(job))
 
 
 @register.filter
-def masked(text: str) -> str:
+def masked(text: str | None, job: FailedJob | Parked | None = None) -> str:
     """Settings may name more secrets now than when the text was stored."""
-    return get_settings().redactor().text(text)
+    return (_redactor(job) if job else get_settings().redactor()).text(text or "")
+
+
+def _redactor(job: FailedJob | Parked) -> Redactor:
+    runtime = get_runtime()
+    if isinstance(job, Parked):
+        redactor = runtime.settings.redactor(own_secret_names(runtime, job.task_name))
+        preview_text(job.about.preview if job.about else None, redactor)  # from which it learns the values
+        return redactor
+    if "_redactor" not in vars(job):
+        vars(job)["_redactor"] = redactor_for(runtime, job)
+    found: Redactor = vars(job)["_redactor"]
+    return found
 
 
 @register.filter

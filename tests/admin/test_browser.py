@@ -128,6 +128,7 @@ def test_every_page_fits_and_its_button_is_reached_by_keyboard(site, page, width
         "policies/override/?name=by.settings": "Clear the override",
         "trends/": None,
         "activity/": None,
+        "erase/": "Dry run",
     }
     page.set_viewport_size({"width": width, "height": 800})
     for number, (address, button) in enumerate(pages.items()):

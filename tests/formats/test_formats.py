@@ -12,8 +12,11 @@ from celery_retrykit import RequeueError, breakers, force_breaker
 from celery_retrykit.messages.header import Header, load_state
 from celery_retrykit.operations.batches import run_batches
 from celery_retrykit.operations.requeue import Requeuer
+from celery_retrykit.testing import load_job
 from django_retrykit.models import BatchMember, FailedJob, StoredBatch
 from tests import tasks
+from tests.commands.test_commands import ids, run
+from tests.privacy.conftest import OLD
 from tests.support import ledger, servers
 
 SAMPLES = Path(__file__).parent / "1"
@@ -33,11 +36,11 @@ def test_the_header():
     assert load_state(header.state) == {"total": Decimal("0.10")}
 
 
-def load_redis(client):
-    for key, entry in json.loads((SAMPLES / "redis.json").read_text()).items():
+def load_redis(client, path=SAMPLES / "redis.json"):
+    for key, entry in json.loads(path.read_text()).items():
         match entry:
             case {"hash": fields}:
-                client.hset(key, mapping=fields)
+                client.hset(key, mapping={name: value.encode("latin-1") for name, value in fields.items()})
             case {"zset": scores}:
                 client.zadd(key, scores)
             case {"list": items}:
@@ -106,3 +109,22 @@ def test_a_unique_key_in_redis(make_site):
         holder = site.runtime.unique_keys.holder("key")
         site.runtime.unique_keys.free("key", holder.job)
         assert (holder.task_id, site.runtime.unique_keys.holder("key")) == ("first", None)
+
+
+def test_an_export():
+    job = load_job(SAMPLES / "export.jsonl")
+    assert (job.task_name, job.attempt, job.kwargs) == (
+        "play",
+        3,
+        {"total": Decimal("19.90"), "order_id": 4711},
+    )
+
+
+def test_what_was_encrypted_with_its_index_its_orders_and_its_log(make_site):
+    settings = {"KEY_PREFIX": "sample", "ENCRYPTION_KEYS": [OLD], "ENVIRONMENT": "production"}
+    with servers.Redis() as redis, make_site(redis.url, None, retrykit=settings):
+        load_redis(redis.client, SAMPLES.parent / "2/encrypted.json")
+        assert (ids("--arg", "order_id=4711"), "19.90" in run("export")[1]) == (["failed"], True)
+        assert "parked" in run("waiting", "--arg", "order_id=4711")[1]
+        assert all("globex" in run(command)[1] for command in ("pause", "activity"))
+        assert "max_attempts" in run("override")[1]

@@ -1,0 +1,43 @@
+"""Erasing one person's data: a dry run, and then the erasure. The value is never in an address."""
+
+from typing import Any
+
+from django.contrib import messages
+from django.contrib.admin import AdminSite
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+
+from celery_retrykit.log import error_line
+from celery_retrykit.operations import erasing
+from celery_retrykit.operations.errors import RequeueError
+from celery_retrykit.operations.search import split_argument
+from celery_retrykit.text import count_of
+from django_retrykit.admin import pages
+
+
+def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
+    pages.require(request, "erase")
+    typed, context = request.POST.get("argument", "").strip()[:2000], dict[str, Any]()
+    if request.method == "POST":
+        is_dry = "erase" not in request.POST or request.POST.get("checked") != typed
+        try:
+            pages.runtime_with_tasks()
+            erased = context["erased"] = erasing.erase(
+                dict([split_argument(typed)]), by=pages.person(request), dry_run=is_dry
+            )
+        except Exception as error:
+            more = "" if is_dry else " Some may be erased already; do it again for the rest."
+            context["error"] = (
+                str(error) if isinstance(error, RequeueError) else f"{error_line(error)}.{more}"
+            )
+        else:
+            if erased.unchecked:
+                messages.warning(
+                    request, f"{count_of(erased.unchecked)} could not be checked. {erasing.WHY_UNCHECKED}"
+                )
+            if not is_dry:
+                is_any = erased.rows or erased.parked or erased.texts
+                messages.success(request, f"{erased.words} erased." if is_any else "Nothing of that is left.")
+                return HttpResponseRedirect(request.path)
+    return pages.page(
+        site, request, "erase", "Erase", typed=typed, is_erasing=True, own_address=request.path, **context
+    )
