@@ -14,7 +14,7 @@ from celery_retrykit.jobs.presence import Presence
 from celery_retrykit.jobs.sending import Outgoing
 from celery_retrykit.messages.compose import compose
 from celery_retrykit.stores.parking import Parked
-from celery_retrykit.stores.redis_parking import LUA_PARKING
+from celery_retrykit.stores.redis_parking_scripts import LUA_PARKING
 from celery_retrykit.ticker import Ticker, stop
 from celery_retrykit.worker.patches import speed_up_publishing
 from tests import tasks
@@ -63,7 +63,7 @@ def rate(site: Site, job: Parked) -> float:
     return DUE / seconds
 
 
-def lateness_ms(site: Site, job: Parked) -> list[float]:
+def lateness_ms(site: Site, job: Parked, shortest: float) -> list[float]:
     """From each of 20 jobs' due time until it is on the broker, with the dispatcher otherwise idle."""
     tickers, late = (
         [Ticker(site.runtime, group) for group in duties(site.runtime, Presence(site.runtime))],
@@ -72,7 +72,7 @@ def lateness_ms(site: Site, job: Parked) -> list[float]:
     for ticker in tickers:
         ticker.start()
     for number in range(20):
-        due = time.time() + 0.05 + number / 40
+        due = time.time() + shortest + number / 40
         site.runtime.parking[0].park(replace(job, key=uuid4().hex), due - time.time())
         site.runtime.redis.brpop(site.queue)
         late.append(1000 * (time.time() - due))
@@ -91,7 +91,11 @@ def main() -> None:
             site = stack.enter_context(site_for(OURS, redis, database=database, retrykit=settings))
             speed_up_publishing(site.runtime)
             job = Outgoing(compose(tasks.play, str(uuid4()), (), {}), 0).parked(site.runtime.codec)
-            say(f"{name}: late by, in ms", spread(lateness_ms(site, job), 0))
+            for shortest in (0.6, 0.05):
+                say(
+                    f"{name}: waits of {shortest} s and more are late by, in ms",
+                    spread(lateness_ms(site, job, shortest), 0),
+                )
             alone = spread([rate(site, job) for _ in range(3)], 0)
             fill(site, job)
             assert site.runtime.parking[0].count() >= LATER

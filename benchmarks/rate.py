@@ -18,8 +18,13 @@ def deliver(stage: Stage, quota: int, jobs: int, keys: int = 1) -> str:
     stage.reset()
     stage.redis.delete("calls")
     before = received()
+    workers = [worker.family()[0] for worker in stage.site.processes]
+    for worker in workers:  # or the sender's pace would be the limit
+        worker.suspend()
     for number in range(jobs):
         stage.send(f"quota.{quota}", f"p{number * keys // jobs}", quota)
+    for worker in workers:
+        worker.resume()
     until(lambda: stage.count("done", "exhausted") >= jobs or time.sleep(0.2), 600)
     times = sorted(map(float, stage.redis.lrange("calls", 0, -1)))
     deliveries = received() - before

@@ -22,7 +22,7 @@ from celery_retrykit.operations.pauses import pauses
 from celery_retrykit.policy.decision import Reason
 from celery_retrykit.policy.durations import in_words
 from celery_retrykit.runtime import Runtime, get_runtime
-from celery_retrykit.stores import redis_client
+from celery_retrykit.stores import redis_client, redis_cluster
 from celery_retrykit.stores.failures import RowFilter
 from celery_retrykit.stores.orders import Order
 from celery_retrykit.task.protection import protected_tasks
@@ -33,6 +33,8 @@ _SHORTEST_VISIBILITY = 3
 _LONGEST_VISIBILITY = 600
 _OVERDUE = 30.0
 _SAMPLE = 50
+#: The one that is not counted, the one that gives up, and some for deploys.
+_SPARE_DELIVERIES = 7
 #: A healthy send passes through the outbox in less.
 _UNSENT_FOR = 1.0
 
@@ -81,8 +83,13 @@ def examine(app: Celery) -> list[Finding]:
 def _broker(runtime: Runtime) -> Iterator[Finding]:
     broker, conf = runtime.broker, runtime.app.conf
     if not broker.is_tested:
-        problem = f"The broker's transport is {broker.name!r}, on which no guarantee is tested."
-        yield Finding("warning", problem, "Use Redis, Valkey or RabbitMQ.")
+        problem = (
+            f"The broker's transport is {broker.name!r}, on which no guarantee is tested. Policies, rows, parking and "
+            "the outbox do not depend on it, and a message is acknowledged only once its job is safe. But a killed "
+            "worker's job comes back only if the transport delivers it again; it is bounded, and kept from running "
+            "twice, only if the transport marks it as redelivered; and a long run is not kept from other workers."
+        )
+        yield Finding("warning", problem, "Use Redis, Valkey, RabbitMQ or SQS.")
     if broker.needs_confirms and not conf.broker_transport_options.get("confirm_publish"):
         yield Finding(
             "danger",
@@ -107,6 +114,9 @@ def _broker(runtime: Runtime) -> Iterator[Finding]:
             yield Finding("warning", problem, f"Add it to task_queues, or start a worker with -Q {queue}.")
     with broker.connection.clone() as connection:
         connection.ensure_connection(max_retries=len(connection.alt))
+        crashes = max((cover_of(task).policy.max_crashes for task in protected_tasks(runtime.app)), default=0)
+        for doubt in broker.doubts(connection.default_channel, max(crashes, 2) + _SPARE_DELIVERIES):
+            yield Finding("warning", *doubt)
 
 
 def _visibility(timeout: float, options: dict[str, Any]) -> Iterator[Finding]:
@@ -131,10 +141,14 @@ def _redis(runtime: Runtime) -> Iterator[Finding]:
     if runtime.broker.is_redis:
         yield from _redis_server("The broker's Redis", redis_client.from_broker(runtime.broker.connection))
     if runtime.settings.REDIS_URL and runtime.app.conf.broker_url != runtime.settings.REDIS_URL:
-        yield from _redis_server("The Redis at REDIS_URL", runtime.redis)
+        yield from _redis_server(
+            "The Redis at REDIS_URL",
+            runtime.redis,
+            runtime.settings.REDIS_URL.startswith(redis_cluster.SCHEMES),
+        )
 
 
-def _redis_server(name: str, client: redis_client.Client) -> Iterator[Finding]:
+def _redis_server(name: str, client: redis_client.Client, is_cluster: bool = False) -> Iterator[Finding]:
     try:
         client.eval("return 1", 0)
     except ResponseError as error:
@@ -146,6 +160,13 @@ def _redis_server(name: str, client: redis_client.Client) -> Iterator[Finding]:
         problem = f"{name} does not tell how it is set up."
         yield Finding("warning", problem, "See that appendonly is yes, and maxmemory-policy is noeviction.")
         return
+    if info.get("cluster_enabled") and not is_cluster:
+        problem = f"{name} is one node of a cluster, which refuses the keys of the others."
+        yield Finding(
+            "danger",
+            problem,
+            "Start REDIS_URL with redis+cluster://. A broker needs a Redis that is no cluster.",
+        )
     if not info.get("aof_enabled"):
         try:
             snapshots = bool(client.config_get("save").get("save"))

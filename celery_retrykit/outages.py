@@ -18,8 +18,25 @@ _UNREACHABLE = (
     kombu.exceptions.OperationalError,
 )
 # A script's or a pipeline's error has the server's words inside it, under a class that says nothing.
-_REDIS_READ_ONLY = ("READONLY", "read only replica", "UNBLOCKED", "MASTERDOWN")
-_REDIS_SICK = ("OOM ", "maxmemory", "MISCONF", "LOADING", "BUSY ", "NOREPLICAS", *_REDIS_READ_ONLY)
+_REDIS_READ_ONLY = ("READONLY", "read only replica", "UNBLOCKED", "MASTERDOWN", "MOVED ")
+# Of a cluster: the slot has moved, is being moved, or has no primary. Newer clients put the class in place of the word.
+_CLUSTER_ERRORS = (
+    redis.exceptions.AskError,
+    redis.exceptions.TryAgainError,
+    redis.exceptions.ClusterDownError,
+)
+_REDIS_SICK = (
+    "OOM ",
+    "maxmemory",
+    "MISCONF",
+    "LOADING",
+    "BUSY ",
+    "NOREPLICAS",
+    "ASK ",
+    "TRYAGAIN",
+    "CLUSTERDOWN",
+    *_REDIS_READ_ONLY,
+)
 # Connection, read-only transaction, sign-in, deadlock, resources, lock, shutdown or timeout, and I/O.
 _POSTGRESQL_OUTAGES = ("08", "25006", "28", "40", "53", "55", "57", "58")
 # Disk or table full, too many connections, sign-in, shutdown, lock, deadlock, read-only, killed, timeout.
@@ -29,7 +46,7 @@ _SQLITE_OUTAGES = ("BUSY", "LOCKED", "FULL", "IOERR", "CANTOPEN", "READONLY", "N
 
 
 def is_outage(error: BaseException) -> bool:
-    if isinstance(error, _UNREACHABLE):
+    if isinstance(error, _UNREACHABLE + _CLUSTER_ERRORS):
         return True
     if isinstance(error, redis.ResponseError):
         return any(words in str(error) for words in _REDIS_SICK)
@@ -45,4 +62,6 @@ def is_outage(error: BaseException) -> bool:
 
 def is_from_a_replica(error: BaseException) -> bool:
     """The server is no longer the primary, so a new connection may reach the one that is."""
-    return isinstance(error, redis.ResponseError) and any(words in str(error) for words in _REDIS_READ_ONLY)
+    return isinstance(error, redis.exceptions.MovedError) or (
+        isinstance(error, redis.ResponseError) and any(words in str(error) for words in _REDIS_READ_ONLY)
+    )

@@ -13,7 +13,7 @@ from celery_retrykit.messages.codec import Codec
 from celery_retrykit.messages.publisher import Publisher
 from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.settings import Settings, get_settings
-from celery_retrykit.stores import redis_client
+from celery_retrykit.stores import redis_client, redis_cluster
 from celery_retrykit.stores.activity import Activity, RedisActivity
 from celery_retrykit.stores.alerts import Announcer
 from celery_retrykit.stores.batches import BatchStore
@@ -116,13 +116,15 @@ class Runtime:
     @cached_property
     def redis(self) -> redis_client.Client | None:
         if self.settings.REDIS_URL:
-            return redis_client.from_url(self.settings.REDIS_URL)
+            return redis_client.from_url(self.settings.REDIS_URL, self.prefix)
         return redis_client.from_broker(self.broker.connection) if self.broker.is_redis else None
 
     @cached_property
     def prefix(self) -> str:
         shared = self.app.conf.broker_transport_options.get("global_keyprefix", "")
-        return self.settings.KEY_PREFIX or f"{shared}retrykit:{self.app.main or 'celery'}"
+        prefix = self.settings.KEY_PREFIX or f"{shared}retrykit:{self.app.main or 'celery'}"
+        is_cluster = (self.settings.REDIS_URL or "").startswith(redis_cluster.SCHEMES)
+        return redis_cluster.tagged(prefix) if is_cluster else prefix
 
     @cached_property
     def failures(self) -> FailureStore | None:

@@ -23,6 +23,7 @@ from celery_retrykit.policy.references import Listeners, load_listeners
 from celery_retrykit.policy.registry import Registry
 from celery_retrykit.policy.retry_policy import RetryPolicy
 from celery_retrykit.redaction import Redactor
+from celery_retrykit.stores.redis_cluster import SCHEMES as CLUSTER_SCHEMES
 from celery_retrykit.stores.scope import Scope
 from celery_retrykit.stores.sealing import Keyring
 
@@ -30,8 +31,16 @@ _SHORTEST_KEY = 32
 
 
 def _check_redis_url(url: str) -> str:
-    if not url.startswith(("redis://", "rediss://", "unix://")):
-        raise PolicyError("must start with redis://, rediss:// or unix://.")
+    if url.startswith(CLUSTER_SCHEMES):
+        nodes = [node.strip() for node in url.split(";") if node.strip()]
+        if not all(
+            node.startswith(CLUSTER_SCHEMES) and urlsplit(node).path in ("", "/", "/0") for node in nodes
+        ):
+            raise PolicyError("needs a whole address for each node, and a cluster has only the database 0.")
+    elif not url.startswith(("redis://", "rediss://", "unix://")):
+        raise PolicyError(
+            "must start with redis://, rediss://, unix://, redis+cluster:// or rediss+cluster://."
+        )
     return url
 
 

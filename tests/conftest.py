@@ -50,6 +50,7 @@ def _shared(server):
 rabbitmq_server = _shared(servers.RabbitMQ)
 postgresql_server = _shared(servers.PostgreSQL)
 mariadb_server = _shared(servers.MariaDB)
+sqs_server = _shared(servers.Moto)
 
 
 @pytest.fixture(scope="session")
@@ -83,11 +84,15 @@ def make_site(request, tmp_path_factory):
         elif database == "sqlite":
             database = sqlite(folder) | {"ATOMIC_REQUESTS": True}
             shutil.copy(migrated("sqlite"), database["NAME"])
-        if broker in ("redis", "rabbitmq", "quorum"):
+        if broker == "sqs":
+            conf = options.get("conf", {})
+            transport = servers.Moto.options(**conf.get("broker_transport_options", {}))
+            options["conf"] = conf | {"broker_transport_options": transport}
+        if broker in ("redis", "rabbitmq", "quorum", "sqs"):
             options.setdefault("backend", request.getfixturevalue("redis_server").url)
             if broker == "quorum":
                 options["conf"] = {"task_default_queue_type": "quorum", **options.get("conf", {})}
-            broker = request.getfixturevalue("redis_server" if broker == "redis" else "rabbitmq_server").url
+            broker = request.getfixturevalue(f"{broker.replace('quorum', 'rabbitmq')}_server").url
         return Site(folder, broker, database=database, quick_pool=True, **options)
 
     return make

@@ -20,6 +20,8 @@ LEFT_OUT = [
     "--ignore=tests/worker/test_chaos.py",
     "--deselect=tests/admin/test_incident.py::test_flood",
 ]
+# What CI has no time to run three times. The quick tests of those folders stay.
+SHORT = "not (slow and (admin or steering or privacy)) and not quorum and not mariadb"
 ON_A_POOL = [
     "tests/worker/test_protected.py",
     "tests/worker/test_main_job.py",
@@ -86,6 +88,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"The cells: {', '.join(CELLS)}.")
     parser.add_argument("cells", nargs="*")
     parser.add_argument("-k", help="only the tests that match, as in pytest")
+    parser.add_argument("--short", dest="k", action="store_const", const=SHORT, help="as in CI")
     arguments = parser.parse_args()
     passed = {}
     for name in arguments.cells or CELLS:

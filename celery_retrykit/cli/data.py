@@ -16,7 +16,14 @@ from kombu.serialization import prepare_accept_content
 from tqdm import tqdm
 
 from celery_retrykit.cli.failed import argument_option, filter_options, where
-from celery_retrykit.cli.output import dry_run_option, json_option, say, say_json, user
+from celery_retrykit.cli.output import (
+    dry_run_option,
+    environment_option,
+    json_option,
+    say,
+    say_json,
+    user,
+)
 from celery_retrykit.jobs.signatures import own_secret_names, parameters_of
 from celery_retrykit.messages.envelope import UnopenedMessage, UnreadableMessage
 from celery_retrykit.operations import activity, erasing, exports, replaying, rotation, search
@@ -138,17 +145,24 @@ def _replay(runtime: Runtime, job: StoredJob, debug: bool) -> bool:
 
 @click.command()
 @argument_option
+@environment_option
 @_yes_option
 @dry_run_option
 @json_option
 @click.pass_obj
 def erase(
-    app: Celery, /, arguments: tuple[tuple[str, str], ...], yes: bool, dry_run: bool, as_json: bool
+    app: Celery,
+    /,
+    arguments: tuple[tuple[str, str], ...],
+    any_environment: bool,
+    yes: bool,
+    dry_run: bool,
+    as_json: bool,
 ) -> None:
     """Remove what is stored of the jobs that have these arguments. It shows a dry run first, and asks."""
     if len(named := dict(arguments)) != len(arguments) or not named:
         raise click.UsageError("Name the jobs with --arg NAME=VALUE, and each name once.")
-    erased = erasing.erase(named, dry_run=True, app=app)
+    erased = erasing.erase(named, dry_run=True, any_environment=any_environment, app=app)
     if not as_json:
         say(
             "\n  ".join(
@@ -160,15 +174,13 @@ def erase(
         )
     if not dry_run:
         _ask("Erase them, for good?", yes)
-        erased = erasing.erase(named, by=user(), app=app)
+        erased = erasing.erase(named, by=user(), any_environment=any_environment, app=app)
     if as_json:
         say_json({"dry_run": dry_run, **asdict(erased)})
     elif not dry_run:
         say(f"{erased.words} erased.")
-    if erased.unchecked:
-        raise click.ClickException(
-            f"{count_of(erased.unchecked)} could not be checked. {erasing.WHY_UNCHECKED}"
-        )
+    if erased.left:
+        raise click.ClickException(erased.left)
 
 
 @click.command("rotate-keys")

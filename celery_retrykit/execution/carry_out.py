@@ -24,7 +24,7 @@ def carry_out(job: Job, outcome: Outcome) -> Iterator[None]:
     job is not over until its next step is sent. Raises if the next message cannot be kept anywhere.
     """
     mode, row, outgoing = job.mode, outcome.row, outcome.next
-    report_first_attempt(job.runtime, outcome.batch, outcome.error, job.envelope.task_id)
+    report_first_attempt(job.runtime, outcome.batch, outcome.error, job.envelope)
     if (
         job.policy.auto_requeue
         and mode.in_worker

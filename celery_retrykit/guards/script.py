@@ -10,7 +10,8 @@ from typing import Any, Protocol
 from celery_retrykit.capture import digest
 from celery_retrykit.messages.envelope import MissingKey
 from celery_retrykit.stores.parking import Parked
-from celery_retrykit.stores.redis_parking import LUA_PARKING, RedisParking
+from celery_retrykit.stores.redis_parking import RedisParking
+from celery_retrykit.stores.redis_parking_scripts import LUA_PARKING
 from celery_retrykit.stores.scope import Scope
 from celery_retrykit.text import SEALED, explained
 

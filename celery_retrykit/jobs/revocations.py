@@ -16,30 +16,30 @@ from celery_retrykit.stores.parking import Parked, ParkingStore
 _LEASE = 10.0
 
 
-def _counter(task_id: str) -> str:
+def counter(task_id: str) -> str:
     return f"revoked:{tie(task_id)}"
 
 
 def remember(runtime: Runtime, task_id: str, seconds: float) -> None:
     if runtime.counters:
-        runtime.counters.bump(_counter(task_id), seconds)
+        runtime.counters.bump(counter(task_id), seconds)
 
 
 def revoked(runtime: Runtime, task_ids: Sequence[str]) -> set[str]:
     found = (
-        runtime.counters.present([_counter(task_id) for task_id in task_ids]) if runtime.counters else set()
+        runtime.counters.present([counter(task_id) for task_id in task_ids]) if runtime.counters else set()
     )
-    return {task_id for task_id in task_ids if _counter(task_id) in found} if found else set()
+    return {task_id for task_id in task_ids if counter(task_id) in found} if found else set()
 
 
 def parked_keys(runtime: Runtime, task_id: str) -> list[tuple[ParkingStore, str]]:
     return [(store, key) for store in runtime.parking for key in store.keys(f"{tie(task_id)}.")]
 
 
-def claim_parked(runtime: Runtime, task_id: str) -> Iterator[tuple[ParkingStore, Parked]]:
+def claim_parked(runtime: Runtime, task_id: str, job_id: str = "") -> Iterator[tuple[ParkingStore, Parked]]:
     """Lease the parked jobs that have this task id."""
     for store in runtime.parking:
-        for key in store.keys(f"{tie(task_id)}."):
+        for key in store.keys(f"{tie(task_id)}.{job_id}"):
             if job := store.claim(key, _LEASE):
                 if runtime.scope.is_foreign(job.environment):
                     store.release([job], max(job.due - time.time(), 0))

@@ -15,7 +15,7 @@ from celery_retrykit.jobs import tombstones, unique_keys
 from celery_retrykit.jobs.describing import describe
 from celery_retrykit.jobs.signatures import own_secret_names, parameters_of
 from celery_retrykit.jobs.trends import count_give_up
-from celery_retrykit.log import warn_rarely
+from celery_retrykit.log import logger, warn_rarely
 from celery_retrykit.messages.envelope import Envelope
 from celery_retrykit.messages.header import Header
 from celery_retrykit.messages.work import Ending
@@ -74,7 +74,10 @@ def record(
     """
     store, header = runtime.need_failures(), envelope.header()
     unique_keys.free(runtime, header)
-    if (ending.error or header.generation) and tombstones.is_erased(runtime, envelope.task_id):
+    if (ending.error or header.generation) and tombstones.is_erased(runtime, envelope):
+        logger.warning(
+            "%s[%s]: it gets no row, since its data was erased", envelope.task_name, envelope.task_id
+        )
         return
     if ending.error is None:
         events = [*story_of(header), event(ending.status)]

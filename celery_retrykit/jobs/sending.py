@@ -2,17 +2,16 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from uuid import uuid4
 
 from celery_retrykit.capture import ErrorText, digest
-from celery_retrykit.jobs import revocations
+from celery_retrykit.jobs import revocations, tombstones
 from celery_retrykit.jobs.describing import describe
 from celery_retrykit.log import logger, warn_rarely
 from celery_retrykit.messages.codec import Codec
-from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
+from celery_retrykit.messages.envelope import Envelope, NewerFormat, UnreadableMessage
 from celery_retrykit.messages.header import Header, tie
 from celery_retrykit.messages.work import Report, ResultToReport
 from celery_retrykit.policy.guards import HOLDERS
@@ -127,19 +126,28 @@ def park(runtime: Runtime, store: ParkingStore, outgoing: Outgoing) -> None:
 def drop_if_revoked(runtime: Runtime, envelope: Envelope) -> None:
     """For a job that has just been parked. A revoke, or an erasure, that came while it was out found nothing."""
     try:
-        if not revocations.is_notice(envelope.header()) and revocations.revoked(runtime, [envelope.task_id]):
-            for store, job in revocations.claim_parked(runtime, envelope.task_id):
-                drop(runtime, store, job)
+        header, revoked = envelope.header(), revocations.counter(envelope.task_id)
+        if revocations.is_notice(header) or not runtime.counters:
+            return
+        if found := runtime.counters.present([revoked, *tombstones.marks_of(envelope)]):
+            for store, job in revocations.claim_parked(
+                runtime, envelope.task_id, "" if revoked in found else header.job
+            ):
+                drop(runtime, store, job, is_erased=found != {revoked})
     except Exception as error:
         warn_rarely("Cannot check for revocations; the dispatcher will", error)
 
 
-def drop(runtime: Runtime, store: ParkingStore, job: Parked) -> None:
+def drop(runtime: Runtime, store: ParkingStore, job: Parked, is_erased: bool = False) -> None:
     """End a leased job as Celery ends a revoked one. A worker gets the notice, since only it may open the message."""
-    with suppress(UnreadableMessage):
+    try:
         envelope = runtime.codec.load(job.message)
         revocations.end(runtime, envelope)
-        send(runtime, notice_for(envelope))
+        send(runtime, notice_for(tombstones.emptied(envelope) if is_erased else envelope))
+    except UnreadableMessage as error:
+        if isinstance(error, NewerFormat) and not is_erased:  # a dispatcher that can open it will end it
+            store.release([job], 0)
+            return
     store.remove([job])
     if runtime.redis_guards:
         runtime.redis_guards.withdraw(job)

@@ -22,6 +22,7 @@ PROPERTIES = (
     "timestamp",
     "type",
     "app_id",
+    "MessageGroupId",  # of SQS; but not its MessageDeduplicationId, for which it would drop the retry
 )
 #: Goes before the task's name in a message that must not run the body, for a worker that would not know that.
 WORK_PREFIX = "retrykit:"

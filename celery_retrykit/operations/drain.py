@@ -32,7 +32,7 @@ def drain(runtime: Runtime, by: str = "", dry_run: bool = False) -> Drained:
     for store in runtime.parking:
         before = drained.left.total()
         if dry_run:
-            drained.sent += store.count()
+            drained.sent += sum(not runtime.scope.is_foreign(job.environment) for job in store.waiting())
             continue
         for key in store.keys(""):
             if job := store.claim(key, _LEASE):

@@ -40,7 +40,8 @@ def edited(
         raise RequeueError(f"The arguments do not fit {row.task_name}: {misfit}.")
     if not (changed := old.changed_in(new)) and len(old.args) == len(new.args):
         return None
-    envelope = new.envelope
+    envelope = new.envelope.with_headers(new.envelope.header().but(history=()))  # the row has its errors
+
     if changed and (header := envelope.header()).unique:  # its key stood for the old arguments
         envelope = envelope.with_headers(header.but(unique=None))
     redactor = old.redactor.learn(new.named)

@@ -2,25 +2,22 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from celery import Celery
 
 from celery_retrykit.execution.cover import cover_of
-from celery_retrykit.jobs import revocations, rows, tombstones, unique_keys
+from celery_retrykit.jobs import rows, tombstones, unique_keys
 from celery_retrykit.jobs.describing import may_open, values_in
-from celery_retrykit.jobs.sending import notice_for
+from celery_retrykit.jobs.sending import drop, notice_for, send
 from celery_retrykit.jobs.signatures import parameters_of
-from celery_retrykit.log import warn_rarely
 from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
-from celery_retrykit.messages.header import Header
 from celery_retrykit.operations import activity, scrubbing
 from celery_retrykit.operations.errors import RequeueError
-from celery_retrykit.operations.requeue import ONE_BY_ONE, Requeuer
 from celery_retrykit.policy.decision import Reason
 from celery_retrykit.policy.errors import brief
 from celery_retrykit.redaction import by_name
@@ -29,18 +26,21 @@ from celery_retrykit.stores.failures import Row, RowFilter, Status
 from celery_retrykit.stores.index import DIGITS, INCOMPLETE, Asking, Wanted, path_of, term_of, text_of
 from celery_retrykit.stores.parking import Parked, ParkingStore
 from celery_retrykit.stores.scrubbing import Scrub
-from celery_retrykit.stores.sealing import Keyring
+from celery_retrykit.stores.sealing import Keyring, changed
 from celery_retrykit.task.protection import protected_tasks
 from celery_retrykit.text import count_of
 
 ERASED = "(erased)"
-WHY_UNCHECKED = (
+_WHY_UNCHECKED = (
     "They were being sent, lack their key here, or are pickles with values that no worker has indexed. "
     "Try again, or call erase() in a task."
 )
 _LEASE = 10.0
+_SAMPLE = 200
 #: An error that starts as one of the erased jobs' does is taken for a copy of it.
 _QUOTED = 60
+#: A shorter value in what a person wrote, such as the 7 of a limit, is probably something else.
+_DISTINCT = 5
 
 
 @dataclass
@@ -53,8 +53,19 @@ class Erased:
     texts: int = 0
     #: Jobs that may match, but that could not be opened here or were being sent just then.
     unchecked: int = 0
+    #: Jobs that match, but were left because another environment stored them.
+    foreign: int = 0
     #: How many of the jobs each task had.
     tasks: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def left(self) -> str:
+        """What was not erased, and why. Empty if all was."""
+        unchecked = f"{count_of(self.unchecked)} could not be checked. {_WHY_UNCHECKED} " * bool(
+            self.unchecked
+        )
+        foreign = f"Left {count_of(self.foreign)} of another environment, which `erase --any-environment` takes too."
+        return (unchecked + foreign * bool(self.foreign)).strip()
 
     @property
     def words(self) -> str:
@@ -68,26 +79,30 @@ def erase(
     *,
     by: str = "",
     dry_run: bool = False,
+    any_environment: bool = False,
     app: Celery | None = None,
     **more: object,
 ) -> Erased:
     """Remove the data of the jobs that have all these arguments. One named like an option goes in the mapping."""
-    return _Erasure(get_runtime(app), {**(arguments or {}), **more}, by, dry_run).run()
+    return _Erasure(get_runtime(app), {**(arguments or {}), **more}, by, dry_run, any_environment).run()
 
 
 class _Erasure:
-    def __init__(self, runtime: Runtime, arguments: Mapping[str, object], by: str, is_dry: bool) -> None:
+    def __init__(
+        self, runtime: Runtime, arguments: Mapping[str, object], by: str, is_dry: bool, any_environment: bool
+    ) -> None:
         if not arguments:
             raise RequeueError("Name the jobs by an argument, as in customer_id=7.")
         for name, value in arguments.items():
             if value is None or isinstance(value, list | tuple | set | dict) or not text_of(value):
                 raise RequeueError(f"{name} needs one value, and has {brief(value)}. Erase one at a time.")
         self.runtime, self.arguments, self.by, self.is_dry = runtime, arguments, by, is_dry
-        self.store, self.erased = runtime.need_failures(), Erased()
+        self.store, self.erased, self.any_environment = runtime.need_failures(), Erased(), any_environment
         self.indexed = tuple(Asking(runtime.scope.keyring).argument(*pair) for pair in arguments.items())
         self.plain = [Asking(Keyring()).argument(*pair) for pair in arguments.items()]
         values = "|".join(re.escape(text_of(value)) for value in arguments.values())
-        self.mentions = re.compile(rf"(?<![^\W_])(?:{values})(?![^\W_])", re.IGNORECASE).search
+        self.values = re.compile(rf"(?<![^\W_])(?:{values})(?![^\W_])", re.IGNORECASE)
+        self.mentions = self.values.search
         self.task_ids, self.fingerprints, self.errors = set[str](), set[str](), set[str]()
         # No secret is in the index, so to go by one is to open every job.
         secret = [name for task in protected_tasks(runtime.app) for name in cover_of(task).policy.redact]
@@ -100,8 +115,15 @@ class _Erasure:
                 self._erase_parked(store, key, is_sure)
         for job_id, is_sure in dict(self._row_candidates()).items():
             self._erase_row(job_id, is_sure)
-        scrub = Scrub(self._error, self._title, frozenset(self.fingerprints), self._drops, is_dry=self.is_dry)
-        self.erased.texts = scrubbing.apply(self.runtime, scrub)
+        scrub = Scrub(
+            self._error,
+            self._title,
+            self._remark,
+            frozenset(self.fingerprints),
+            self._drops,
+            is_dry=self.is_dry,
+        )
+        self.erased.texts += scrubbing.apply(self.runtime, scrub)
         if not self.is_dry:
             activity.note(
                 self.runtime, self.by, "erased", self.erased.words, f"By {', '.join(self.arguments)}"
@@ -111,13 +133,16 @@ class _Erasure:
     def _row_candidates(self) -> Iterator[tuple[str, bool]]:
         """Each job id, and whether the index says that it matches. Those come last, and so count."""
         doubtful = RowFilter() if self.opens_all else RowFilter(arguments=(Wanted((INCOMPLETE[:DIGITS],)),))
-        yield from ((row.job_id, False) for row in self.store.find(doubtful) if row.reason != Reason.ERASED)
+        for where in (doubtful, RowFilter(lacking_keys=tuple(self.runtime.scope.keyring))):
+            yield from ((row.job_id, False) for row in self.store.find(where) if row.reason != Reason.ERASED)
         yield from ((job_id, False) for job_id in chain.from_iterable(self.store.unindexed()))
         yield from ((row.job_id, True) for row in self.store.find(RowFilter(arguments=self.indexed)))
 
     def _parked_candidates(self, store: ParkingStore) -> Iterator[tuple[str, bool]]:
         doubtful = (
-            store.waiting() if self.opens_all else chain.from_iterable(store.with_term(INCOMPLETE[:DIGITS]))
+            store.waiting()
+            if self.opens_all or self._lacks_a_key(store)
+            else chain.from_iterable(store.with_term(INCOMPLETE[:DIGITS]))
         )
         yield from ((job.key, False) for job in doubtful)
         yield from ((key, False) for key in chain.from_iterable(store.unindexed(0)))
@@ -127,72 +152,94 @@ class _Erasure:
             if job.about and all(wanted.is_among(job.about.terms) for wanted in self.indexed):
                 yield job.key, True
 
-    def _matches(self, named: Mapping[str, Any], more_terms: list[str]) -> bool:
+    def _lacks_a_key(self, store: ParkingStore) -> bool:
+        """Its index is of no use then. Goes by the soonest jobs."""
+        jobs = (store.peek(job.key) for job in islice(store.waiting(), _SAMPLE))
+        return any(job and self._envelope(job.message) is None for job in jobs)
+
+    def _matches(self, named: Mapping[str, Any], more_terms: Sequence[str] = ()) -> bool:
         values = filter(None, values_in(named, lambda name: False, math.inf))
         terms = [*more_terms, *(term_of(text_of(value), path) for path, value in values)]
         return all(wanted.is_among(terms) for wanted in self.plain)
 
-    def _opens_and_matches(self, message: bytes, row: Row | None = None) -> bool:
+    def _named(self, message: bytes, parameters: Sequence[str] = ()) -> Mapping[str, Any]:
+        """Empty if the message cannot be opened here."""
         try:
             envelope = self.runtime.codec.load(message)
             args, kwargs, _ = envelope.payload(may_open(self.runtime, envelope))
         except UnreadableMessage:
             self.erased.unchecked += 1
-            return False
+            return {}
         task = self.runtime.task_named(envelope.task_name)
-        parameters = (row and row.parameters) or (parameters_of(task) if task else [])
-        edits = (pair for event in (row.history if row else ()) for pair in event.get("values", {}).items())
-        earlier = [term_of(old.strip("'"), path_of([name])) for name, (old, _) in edits if old]
-        return self._matches(by_name(parameters, args, kwargs), earlier)
+        return by_name(parameters or (parameters_of(task) if task else []), args, kwargs)
 
-    def _take(self, task_name: str, task_id: str) -> None:
-        self.task_ids.add(task_id)
-        self.erased.tasks[task_name] = self.erased.tasks.get(task_name, 0) + 1
+    def _envelope(self, message: bytes) -> Envelope | None:
+        with suppress(UnreadableMessage):
+            return self.runtime.codec.load(message)
+        return None
+
+    def _take(self, job: Row | Parked, job_id: str, envelope: Envelope | None) -> bool:
+        """Count it, and say whether to erase it now."""
+        if self.runtime.scope.is_foreign(job.environment) and not self.any_environment:
+            self.erased.foreign += 1
+            return False
+        self.task_ids.add(job.task_id)
+        self.erased.tasks[job.task_name] = self.erased.tasks.get(job.task_name, 0) + 1
+        if isinstance(job, Row):
+            self.erased.rows += 1
+            self.fingerprints.add(job.fingerprint)
+            errors = [job.exception_message, *(event.get("message", "") for event in job.history)]
+        else:
+            self.erased.parked += 1
+            errors = [attempt.message for attempt in envelope.header().history] if envelope else []
+        self.errors |= {error[:_QUOTED] for error in errors}
         if not self.is_dry:
-            tombstones.mark(self.runtime, task_id)
-            revocations.remember(self.runtime, task_id, tombstones.KEPT_FOR)
+            tombstones.mark(self.runtime, job_id, envelope)
+        return not self.is_dry
 
     def _erase_parked(self, store: ParkingStore, key: str, is_sure: bool) -> None:
         if (job := store.peek(key)) is None:
             self.erased.unchecked += bool(store.keys(key))
             return
-        if not (is_sure or self._opens_and_matches(job.message)):
-            return
-        self._take(job.task_name, job.task_id)
-        self.erased.parked += 1
-        if not self.is_dry and (claimed := store.claim(key, _LEASE)):
-            self._end(claimed)
-            store.remove([claimed])
-            if self.runtime.redis_guards:
-                self.runtime.redis_guards.withdraw(claimed)
-
-    def _end(self, job: Parked) -> None:
-        """As for a revoke, but its notice is never parked, since that has its data."""
-        try:
-            envelope = self.runtime.codec.load(job.message)
-            self.errors |= {attempt.message[:_QUOTED] for attempt in envelope.header().history}
-            revocations.end(self.runtime, envelope)
-            self.runtime.publisher.publish(notice_for(_emptied(envelope)).envelope)
-        except Exception as error:
-            warn_rarely("Cannot tell the chord or the result of an erased job", error)
+        is_theirs = is_sure or self._matches(self._named(job.message))
+        if is_theirs and self._take(job, key.split(".")[1], self._envelope(job.message)):
+            if (claimed := store.claim(key, _LEASE)) and self.runtime.scope.is_foreign(job.environment):
+                store.remove([claimed])  # its result and its chord are elsewhere
+            elif claimed:
+                drop(self.runtime, store, claimed, is_erased=True)
 
     def _erase_row(self, job_id: str, is_sure: bool) -> None:
-        row = self.store.get(job_id)
-        if row is None or not (is_sure or self._opens_and_matches(self.store.message(job_id), row)):
+        if (row := self.store.get(job_id)) is None:
             return
-        self._take(row.task_name, row.task_id)
-        self.erased.rows += 1
-        self.fingerprints.add(row.fingerprint)
-        self.errors |= {
-            each[:_QUOTED] for each in (row.exception_message, *(e.get("message", "") for e in row.history))
-        }
-        if self.is_dry:
+        message = self.store.message(job_id)
+        if not (is_sure or self._matches(named := self._named(message, row.parameters or ()))):
+            edits = (pair for event in row.history for pair in event.get("values", {}).items())
+            if self._matches(
+                named, [term_of(old.strip("'"), path_of([name])) for name, (old, _) in edits if old]
+            ):
+                self._erase_past(row)
             return
-        with suppress(RequeueError, UnreadableMessage):
-            unique_keys.free(self.runtime, self.runtime.codec.load(self.store.message(job_id)).header())
-            if row.holds_chord:  # which takes its message
-                Requeuer(self.runtime, self.by).discard(job_id, row.generation, ONE_BY_ONE)
+        if not self._take(row, job_id, envelope := self._envelope(message)):
+            return
+        if envelope and not self.runtime.scope.is_foreign(row.environment):
+            unique_keys.free(self.runtime, envelope.header())
+            if row.holds_chord and (row.status == Status.FAILED or row.send_at):
+                send(self.runtime, notice_for(tombstones.emptied(envelope)))
         rows.change(self.store, job_id, self._emptied, b"")
+
+    def _erase_past(self, row: Row) -> None:
+        """It was edited, and is someone else's job now."""
+
+        def without(row: Row) -> Row:
+            kept = [
+                {name: value for name, value in event.items() if name != "values"} for event in row.history
+            ]
+            errors = {name: self._error(getattr(row, name)) for name in ("exception_message", "traceback")}
+            return replace(row, history=changed(kept, frozenset({"message"}), self._error), **errors)  # type: ignore[arg-type]
+
+        self.erased.texts += 1
+        if not self.is_dry:
+            rows.change(self.store, row.job_id, without)
 
     def _emptied(self, row: Row) -> Row:
         kept = {"task_id": ERASED if self.mentions(row.task_id) else row.task_id, "history": []}
@@ -218,13 +265,8 @@ class _Erasure:
             text,
         )
 
+    def _remark(self, text: str) -> str:
+        return self.values.sub(lambda found: ERASED if len(found[0]) >= _DISTINCT else found[0], text)
+
     def _drops(self, task_id: str, kwargs: Mapping[str, Any]) -> bool:
-        return task_id in self.task_ids or self._matches(kwargs, [])
-
-
-def _emptied(envelope: Envelope) -> Envelope:
-    old = envelope.header()
-    envelope = envelope.with_headers(
-        Header(job=old.job, task=old.task, generation=old.generation, is_plain=old.is_plain)
-    )
-    return envelope.with_arguments((), {}) if envelope.is_safe_to_open else envelope
+        return task_id in self.task_ids or self._matches(kwargs)

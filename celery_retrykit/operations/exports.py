@@ -153,6 +153,8 @@ def _lines(path: str | Path, text: str) -> Iterator[tuple[int, _Line]]:
             why = (
                 f"not JSON at column {error.colno} ({error.msg})"
                 if isinstance(error, json.JSONDecodeError)
+                else f"a value does not fit its type ({error})"
+                if isinstance(error, ArithmeticError)
                 else error
             )
             raise RequeueError(f"{path}, line {number}: {why}.") from None

@@ -1,5 +1,6 @@
 """What a pause and an override share: who gave the order, why, and until when."""
 
+import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -31,6 +32,11 @@ def text(value: object, name: str, limit: int) -> str:
 
 
 def _end(until: object) -> float:
+    if isinstance(until, str) and re.fullmatch(r"[\d\s]*:[\d:\s]*", until):
+        raise PolicyError(
+            f"{brief(until)} could be a time or a duration. Write 6h, or a date and a time with its zone."
+        )
+
     if isinstance(until, str) and "-" in until.strip()[1:]:
         with suppress(ValueError):
             until = datetime.fromisoformat(until.strip())

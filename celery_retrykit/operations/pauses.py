@@ -12,7 +12,7 @@ from celery import Celery
 from celery_retrykit.capture import digest
 from celery_retrykit.execution.cover import is_protected
 from celery_retrykit.guards.gate import key_text
-from celery_retrykit.jobs.signatures import is_celerys_own
+from celery_retrykit.jobs.signatures import is_celerys_own, signature_of
 from celery_retrykit.operations import activity
 from celery_retrykit.operations.batches import check_rate
 from celery_retrykit.operations.orders import check_room, in_words_until, order_fields, text
@@ -109,6 +109,11 @@ def doubt_about(runtime: Runtime, pause: Pause) -> str | None:
         return (
             f"These go on running, since retrykit does not cover them (see PROTECT): {', '.join(bare[:10])}."
         )
+    name, is_named, _ = (pause.key or "").partition("=")
+    known = [each for task in named for each in signature_of(tasks[task]).parameters.values()]
+    if is_named and not any(each.name == name or each.kind == each.VAR_KEYWORD for each in known):
+        advice = suggest(name, [each.name for each in known])
+        return f"No such task takes {brief(name)}, so this may hold nothing. {advice}".strip()
     return None
 
 

@@ -17,7 +17,7 @@ from celery_retrykit.stores.index import INCOMPLETE
 from celery_retrykit.stores.parking import ParkingStore
 from celery_retrykit.stores.scrubbing import Scrub
 
-DONE, CURRENT = "encrypted anew", "had the first key already"
+DONE, CURRENT = "encrypted anew", "needed nothing"
 
 
 def rotate(runtime: Runtime, by: str = "", dry_run: bool = False) -> Iterator[str]:
@@ -68,6 +68,8 @@ def _row(runtime: Runtime, row: Row, dry_run: bool) -> str:
         return CURRENT
     if row.format_version > ROW_FORMAT:
         return "were stored by a later release"
+    if runtime.scope.is_foreign(row.environment):
+        return f"belong to the environment {row.environment!r}"
     try:
         envelope = runtime.codec.load(message)
     except UnreadableMessage as error:

@@ -8,7 +8,7 @@ from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.activity import Action
 from celery_retrykit.stores.alerts import Matter
 from celery_retrykit.stores.controls import Record
-from celery_retrykit.stores.orders import Pause
+from celery_retrykit.stores.orders import Order, Override, Pause
 from celery_retrykit.stores.scrubbing import Scrub
 
 _ALL = 1_000_000
@@ -30,10 +30,11 @@ def _actions(runtime: Runtime, scrub: Scrub) -> int:
     def change(action: Action) -> Action:
         nonlocal count
         subject, detail = keyring.open(action.subject), keyring.open(action.detail)
-        count += (is_changed := (new := scrub.title(subject)) != subject)
+        new = scrub.title(subject), scrub.remark(detail)
+        count += (is_changed := new != (subject, detail))
         if scrub.is_dry or not (is_changed or scrub.is_for_all):
             return action
-        return replace(action, subject=keyring.seal(new), detail=keyring.seal(detail))
+        return replace(action, subject=keyring.seal(new[0]), detail=keyring.seal(new[1]))
 
     if runtime.activity:
         runtime.activity.rewrite(change)
@@ -59,7 +60,7 @@ def _batches(runtime: Runtime, scrub: Scrub) -> int:
 
 def _controls(runtime: Runtime, scrub: Scrub) -> int:
     controls, count = runtime.need_controls(), 0
-    for cls in (Matter, Watch, Pause):
+    for cls in (Matter, Watch, Pause, Override):
         for old in controls.all(cls):
             count += _changed(old, scrub) != old
             current: Record | None = old
@@ -76,4 +77,4 @@ def _changed(record: Record, scrub: Scrub) -> Record:
         return record.but(subject=scrub.title(record.subject), alerts=alerts)
     if isinstance(record, Watch):
         return record.but(part=scrub.title(f"[{record.part}]")[1:-1], waits_for=scrub.title(record.waits_for))
-    return record
+    return record.but(reason=scrub.remark(record.reason)) if isinstance(record, Order) else record

@@ -15,7 +15,7 @@ from celery_retrykit.stores.sealing import changed
 
 CONTROL_FORMAT = 1
 #: The fields, in any kind of record, that may quote a job.
-PRIVATE = frozenset({"key", "part", "waits_for", "subject", "title", "detail"})
+PRIVATE = frozenset({"key", "part", "waits_for", "subject", "title", "detail", "reason"})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -127,6 +127,8 @@ class RowFilter:
     reasons: tuple[str, ...] = ()
     #: Whole names.
     tasks: tuple[str, ...] = ()
+    #: Only the rows that are encrypted, with none of these keys.
+    lacking_keys: tuple[str, ...] | None = None
     failed_before: datetime | None = None
     failed_after: datetime | None = None
 
@@ -143,6 +145,7 @@ class RowFilter:
             and (not self.statuses or row.status in self.statuses)
             and (not self.reasons or row.reason in self.reasons)
             and (not self.tasks or row.task_name in self.tasks)
+            and (self.lacking_keys is None or row.key_id not in (None, *self.lacking_keys))
             and (self.failed_before is None or row.failed_at < self.failed_before)
             and (self.failed_after is None or row.failed_at >= self.failed_after)
         )

@@ -12,6 +12,7 @@ from redis.retry import Retry
 
 from celery_retrykit.health import DEADLINE, Health
 from celery_retrykit.outages import is_from_a_replica
+from celery_retrykit.stores import redis_cluster
 from celery_retrykit.stores.redis_line import Line
 
 #: redis-py types each reply as both a value and an awaitable, which no caller can use.
@@ -76,8 +77,16 @@ class _FailoverClient(redis.Redis):
         raise AssertionError("the last try returns or raises")
 
 
-def from_url(url: str) -> Client:
-    return _FailoverClient([_node_at(url)])
+def from_url(url: str, prefix: str) -> Client:
+    if not url.startswith(redis_cluster.SCHEMES):
+        return _FailoverClient([_node_at(url)])
+    nodes = [_options_at(each.strip().replace("+cluster", "", 1)) for each in url.split(";") if each.strip()]
+    client: Client = _FailoverClient([_node_with(redis_cluster.following_the_slot(nodes, prefix))])
+    client.lock(
+        prefix
+    )  # the first lock of a process registers the scripts of all, which must stay as they are
+    client.register_script = partial(redis_cluster.whole_or_not_at_all, client.register_script, prefix)
+    return client
 
 
 def from_broker(broker: Any) -> Client:
@@ -95,7 +104,15 @@ def _nodes_of(broker: Any) -> list[Any]:
 
 
 def _node_at(url: str, **more: Any) -> Client:
-    options = _options(more | parse_url(url))  # type: ignore[no-untyped-call]
+    return _node_with(_options_at(url, **more))
+
+
+def _options_at(url: str, **more: Any) -> dict[str, Any]:
+    return _options(more | parse_url(url))  # type: ignore[no-untyped-call]
+
+
+def _node_with(options: dict[str, Any]) -> Client:
+
     # The client must know the provider too, or it does not pass fresh tokens on to its connections.
     provider = options.get("credential_provider")
     return redis.Redis(connection_pool=redis.ConnectionPool(**options), credential_provider=provider)

@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from celery_retrykit.stores.parking import Parked
-from celery_retrykit.stores.redis_parking import LUA_PARKING, RedisParking
+from celery_retrykit.stores.redis_parking import RedisParking
+from celery_retrykit.stores.redis_parking_scripts import LUA_PARKING
 from celery_retrykit.stores.unique import UNIQUE_FORMAT, Holder
 
 _HOLDER = """

@@ -10,6 +10,8 @@ class Scrub:
     #: For the text of an error, and for a title that may have a part, a key or a task id in it.
     error: Callable[[str], str] = str
     title: Callable[[str], str] = str
+    #: For what a person wrote, such as the reason for a pause.
+    remark: Callable[[str], str] = str
     #: The causes whose samples are to go.
     fingerprints: frozenset[str] = frozenset()
     #: Given its task id and its keyword arguments: whether the result of one of Django's tasks is to go.

@@ -9,7 +9,7 @@ import hashlib
 import hmac
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -51,8 +51,9 @@ class Keyring:
     def __bool__(self) -> bool:
         return self._first is not None
 
-    def __contains__(self, key_id: object) -> bool:
-        return key_id in self._keys
+    def __iter__(self) -> Iterator[str]:
+        """The ids of its keys."""
+        return iter(self._keys)
 
     def encrypt(self, data: bytes) -> bytes:
         assert self._first

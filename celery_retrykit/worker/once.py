@@ -87,7 +87,9 @@ class Marks:
             if end.value != ENDED or end.is_watched or not is_open(end.channel):
                 groups[end.value, MARK_TTL].append(mark)
             elif now - end.at >= sure_after:
-                groups[ENDED if end.is_resent else None, _KEEP_RESENT].append(mark)
+                groups[ENDED if end.is_resent or self.runtime.broker.repeats else None, _KEEP_RESENT].append(
+                    mark
+                )
         for (value, ttl), marks in groups.items():
             while counters and (some := marks[:_AT_ONCE]):
                 counters.clear(*some) if value is None else counters.put(some, value, ttl)

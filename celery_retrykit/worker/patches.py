@@ -80,6 +80,13 @@ PATCHES = (
         lambda runtime: runtime.broker.is_redis,
     ),
     Patch(
+        "sqs-visibility",
+        "sqs_visibility",
+        "Keeps a live worker's messages hidden on SQS, and marks those that come again, which kombu does not",
+        None,
+        lambda runtime: runtime.broker.name == "sqs",
+    ),
+    Patch(
         "unknown-messages",
         "unknown_messages",
         "Replaces five handlers of the consumer, because they drop a message that no task can take",

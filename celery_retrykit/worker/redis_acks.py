@@ -23,7 +23,7 @@ from celery_retrykit.ticker import Ticker
 from celery_retrykit.worker.host import Worker
 from celery_retrykit.worker.probing import has, uses
 from celery_retrykit.worker.redis_fetch import fetcher_of
-from celery_retrykit.worker.running_jobs import requests_with_children
+from celery_retrykit.worker.running_jobs import running_requests
 
 _SWEEP_LIMIT = 200
 _WHILE_SICK = 0.5
@@ -161,7 +161,7 @@ class UnackedMessages:
         return [*tags, pending] if fetcher and (pending := fetcher.pending_tag) else tags
 
     def _busy(self) -> dict[str, Any]:
-        running = [*_copy(state.active_requests), *requests_with_children(self.consumer.pool)]
+        running = running_requests(self.consumer.pool)
         requests = {request.message.delivery_tag: request for request in running}
         return {message.delivery_tag: None for message in self.writes.messages()} | requests
 
@@ -231,12 +231,3 @@ class UnackedMessages:
         connection, self._connection, self._up_since = self._connection, None, None
         if connection:
             connection.collect()
-
-
-def _copy(requests: Any) -> list[Any]:
-    """Of a weak set that the main thread may be changing."""
-    while True:
-        try:
-            return list(requests)
-        except RuntimeError:
-            continue

@@ -5,12 +5,14 @@ the running ones too. The child runs them all the same. With their end never hea
 again, and a job that has failed goes on as two chains of retries.
 """
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from billiard.pool import ApplyResult
 from celery.concurrency.asynpool import AsynPool
 from celery.concurrency.prefork import TaskPool
+from celery.worker import state
 from celery.worker.consumer.consumer import Consumer
 
 from celery_retrykit.worker.host import Worker
@@ -43,7 +45,10 @@ def _is_with_a_child(job: Any) -> bool:
     return not job.ready() and (job.accepted() or bool(job._write_to and job._write_to._is_alive()))
 
 
-def requests_with_children(pool: Any) -> list[Any]:
-    """These include the ones that Celery does not count as active yet."""
+def running_requests(pool: Any) -> list[Any]:
+    """For any thread. These include the ones that a child has, but that Celery does not count as active yet."""
     jobs = list(getattr(getattr(pool, "_pool", None), "_cache", {}).values())
-    return [request for job in jobs if (request := getattr(job._accept_callback, "__self__", None))]
+    with_children = [request for job in jobs if (request := getattr(job._accept_callback, "__self__", None))]
+    while True:
+        with suppress(RuntimeError):  # the main thread is changing that weak set
+            return [*state.active_requests, *with_children]

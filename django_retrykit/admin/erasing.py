@@ -10,7 +10,6 @@ from celery_retrykit.log import error_line
 from celery_retrykit.operations import erasing
 from celery_retrykit.operations.errors import RequeueError
 from celery_retrykit.operations.search import split_argument
-from celery_retrykit.text import count_of
 from django_retrykit.admin import pages
 
 
@@ -30,10 +29,8 @@ def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
                 str(error) if isinstance(error, RequeueError) else f"{error_line(error)}.{more}"
             )
         else:
-            if erased.unchecked:
-                messages.warning(
-                    request, f"{count_of(erased.unchecked)} could not be checked. {erasing.WHY_UNCHECKED}"
-                )
+            if erased.left:
+                messages.warning(request, erased.left)
             if not is_dry:
                 is_any = erased.rows or erased.parked or erased.texts
                 messages.success(request, f"{erased.words} erased." if is_any else "Nothing of that is left.")

@@ -80,6 +80,8 @@ def matching(jobs: FailedJobQuerySet, where: RowFilter) -> FailedJobQuerySet:
         jobs = jobs.filter(reason__in=where.reasons)
     if where.tasks:
         jobs = jobs.filter(task_name__in=where.tasks)
+    if where.lacking_keys is not None:
+        jobs = jobs.exclude(key_id=None).exclude(key_id__in=where.lacking_keys)
     if where.failed_before:
         jobs = jobs.filter(failed_at__lt=to_database(where.failed_before))
     if where.failed_after:

@@ -1,5 +1,6 @@
 """Parked jobs as tables. A lease is a conditional UPDATE, which every database makes atomic."""
 
+import math
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,8 @@ from django_retrykit.stores.terms import sweep
 
 _LABELS = ("key", "token", "task_id", "task_name", "why", "due", "unsent_since", "since", "environment")
 _PAGE = 500
+#: A look for due jobs also sees those of so many more seconds, for which the dispatcher then wakes in time.
+_AHEAD = 1.0
 
 
 def _number(job: Parked) -> int:
@@ -33,6 +36,7 @@ def _number(job: Parked) -> int:
 class DatabaseParking:
     def __init__(self, alias: str, scope: Scope) -> None:
         self.alias, self.scope = alias, scope
+        self._next_at = math.inf
 
     def _job(self, labels: Any) -> Parked:
         about = About.load(labels.get("about"), self.scope.keyring)
@@ -80,14 +84,14 @@ class DatabaseParking:
         self._terms.bulk_create(ParkedTerm(job=number, digits=int(each, 16)) for each in digits)
 
     def lease(self, limit: int, seconds: float, most_bytes: int = LEASE_BYTES) -> list[Parked]:
-        due = self._jobs.filter(
-            Q(environment=None) | Q(environment=self.scope.environment), due__lte=time.time()
-        )
-        keys = list(due.order_by("due").values_list("key", flat=True)[:limit])
+        own, now = self._jobs.filter(Q(environment=None) | Q(environment=self.scope.environment)), time.time()
+        soon = list(own.filter(due__lte=now + _AHEAD).order_by("due").values_list("key", "due")[:limit])
+        due, keys = own.filter(due__lte=now), [key for key, at in soon if at <= now]
+        self._next_at = next((at for _, at in soon if at > now), math.inf)
         if len(keys) == limit:  # a backlog, behind which the other lanes must not wait
             heads = self._heads_of_lanes(limit)
-            own = set(due.filter(key__in=heads[: 5 * limit]).values_list("key", flat=True))
-            keys = list(dict.fromkeys([*(key for key in heads if key in own), *keys]))[:limit]
+            ours = set(due.filter(key__in=heads[: 5 * limit]).values_list("key", flat=True))
+            keys = list(dict.fromkeys([*(key for key in heads if key in ours), *keys]))[:limit]
         if not keys:
             return []
         sizes = dict(self._jobs.filter(key__in=keys).values_list("key", Length("message")))
@@ -105,7 +109,7 @@ class DatabaseParking:
         return [key for turn in zip_longest(*lanes) for key in turn if key]
 
     def rest(self, poll: float) -> float:
-        return poll
+        return min(max(self._next_at - time.time(), 0.001), poll)
 
     def paused(self, count: bool = True) -> dict[str, int]:
         jobs = self._for_good().filter(lane__gte=PAUSED_LANES)

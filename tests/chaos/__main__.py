@@ -19,6 +19,7 @@ from django.db import connection
 from tests.chaos import verdict
 from tests.chaos.faults import Faults
 from tests.support import ledger, servers
+from tests.support.cluster import Cluster
 from tests.support.site import Site
 
 KINDS = ["unguarded"] * 4 + ["plain"] * 3 + ["breaker", "budget", "concurrency", "idempotency"]
@@ -27,6 +28,13 @@ QUEUES = [
     {"name": "orders", "exchange": "shop", "key": "order.#"},
     {"name": "payments", "exchange": "shop", "key": "#.paid"},
 ]
+#: The broker, if it is not the store; the store; and the transport's options.
+SETUPS = {
+    "redis": (None, servers.Redis, {"visibility_timeout": 5}),
+    "rabbitmq": (servers.RabbitMQ, servers.Redis, {"confirm_publish": True}),
+    "sqs": (servers.Moto, servers.Redis, servers.Moto.options(visibility_timeout=15)),
+    "cluster": (servers.Redis, Cluster, {"visibility_timeout": 5}),
+}
 _THROUGH_THE_EXCHANGE = _SCHEDULED = 0.1
 
 
@@ -39,7 +47,8 @@ class Chaos:
     def send(self, count):
         for number in range(self.sent, min(self.sent + count, self.options.jobs)):
             task, route, queues = f"chaos.{self.rng.choice(KINDS)}", {}, [self.site.queue]
-            if task == "chaos.unguarded" and self.rng.random() < _THROUGH_THE_EXCHANGE:
+            has_topics = not self.site.config["broker"].startswith("sqs")
+            if has_topics and task == "chaos.unguarded" and self.rng.random() < _THROUGH_THE_EXCHANGE:
                 route = {"queue": "orders", "routing_key": "order.paid"}
                 queues = [queue["name"] for queue in QUEUES]
             if self.rng.random() < _SCHEDULED:
@@ -81,9 +90,9 @@ class Chaos:
 
 def on_broker(name, options):
     print(f"{name}, seed {options.seed}:", flush=True)
-    with servers.Redis() as redis, servers.PostgreSQL() as database:
-        with servers.RabbitMQ() if name == "rabbitmq" else nullcontext(redis) as broker:
-            transport = {"confirm_publish": True} if name == "rabbitmq" else {"visibility_timeout": 5}
+    broker_class, store_class, transport = SETUPS[name]
+    with store_class() as redis, servers.PostgreSQL() as database:
+        with broker_class() if broker_class else nullcontext(redis) as broker:
             settings = {"PARK_AFTER": "200ms", "REDIS_URL": redis.url, "PROTECT": True}
             settings["OUTBOX"] = ["chaos.order"] * (options.without != "outbox")
             more = {
@@ -100,7 +109,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--broker", choices=("redis", "rabbitmq"), help="default: one, then the other")
+    parser.add_argument("--broker", choices=SETUPS, help="default: redis, then rabbitmq")
     parser.add_argument("--fault", action="append", help="only this one, such as 'kill a worker'")
     parser.add_argument("--without", choices=SAFEGUARDS, help="switch a safeguard off, to see the run fail")
     parser.add_argument("--patience", type=float, default=60, help="seconds with no run before the count")

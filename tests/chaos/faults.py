@@ -12,6 +12,7 @@ from django.db import connection
 
 from tests.chaos.producer import FIRST_ORDER, ORDERS
 from tests.support import ledger, servers
+from tests.support.cluster import Cluster
 
 _SICK_FOR = 4.0
 _HEALTHY_JOBS = 20
@@ -48,9 +49,15 @@ class Faults:
             "stop a worker and its children": partial(self._replace_a_worker, _stop_as_systemd_does),
             "restart the database": partial(self._restart, database),
             "freeze the database": partial(self._freeze_a_store, database),
-            "fill Redis": partial(self._sicken, redis.full),
+            "fill Redis": lambda: self._sicken(redis.full),
         }
-        if redis is not broker:  # a job that was sent and not yet removed from the store is sent again
+        if isinstance(broker, servers.Moto):  # it keeps its messages in memory alone
+            del self.repeating["restart the broker"]
+        if isinstance(redis, Cluster):
+            del self.harmless["fill Redis"]
+            self.repeating["reshard"] = partial(self._sicken, partial(redis.moving, site.runtime.prefix))
+            self.repeating["fail over"] = partial(self._fail_over, redis)
+        elif redis is not broker:  # a job that was sent and not yet removed from the store is sent again
             self.repeating["restart Redis"] = partial(self._restart, redis)
             self.repeating["freeze Redis"] = partial(self._freeze_a_store, redis)
 
@@ -107,6 +114,10 @@ class Faults:
         server.stop() if isinstance(server, servers.RabbitMQ) else server.kill()
         time.sleep(self.rng.uniform(1, 3))
         server.start()
+
+    def _fail_over(self, cluster):
+        cluster.fail_over(self.site.runtime.prefix).start()
+        cluster.settle()
 
     def _sicken(self, sickness):
         with sickness():

@@ -30,7 +30,7 @@ def test_no_dump_has_the_value_and_all_works_as_before(private, key):
         task.delay(f"{key}2", EMAIL)
         row = site.row(failed.id)
         site.until(lambda: len(site.rows()) + len(list(waiting_jobs())) == 3)
-        pause("nothing", key=EMAIL)
+        pause("nothing", key=EMAIL, reason=f"{EMAIL} asked")
         assert (row.exception_message, row.part) == (f"No mailbox for {EMAIL}", EMAIL)
         assert failed.id in ids("--arg", f"email={EMAIL.upper()}")
         assert later.id in run("waiting", "--arg", f"email={EMAIL}")[1]
@@ -69,7 +69,7 @@ def test_rotation_takes_plain_jobs_too_and_can_be_interrupted(site):
         assert ids("--arg", f"email={EMAIL}") == ["failed"]
         assert "2 jobs would be encrypted" in run("rotate-keys", "--dry-run")[1]
         assert next(rotation.rotate(first.runtime)) == rotation.DONE
-        assert run("rotate-keys") == (0, "1 job encrypted anew, and 1 had the first key already.\n")
+        assert run("rotate-keys") == (0, "1 job encrypted anew, and 1 needed nothing.\n")
         assert places(site, "planted") == []
     with beside(site, ENCRYPTION_KEYS=[NEW, OLD]):
         assert ids("--arg", f"email={EMAIL}") == ["failed"]
@@ -89,6 +89,7 @@ def test_a_process_without_the_key_says_so_and_loses_nothing(site, keys):
         assert "ENCRYPTION_KEYS" in run("show", "failed")[1]
         assert "ENCRYPTION_KEYS" in run("requeue", "failed")[1]
         assert run("rotate-keys")[0] == 1
+        assert "2 jobs could not be checked" in run("erase", "--arg", f"email={EMAIL}", "--yes")[1]
         assert next(waiting_jobs()).run_now()
         dispatch_due(lacking.runtime, lacking.runtime.parking[0])
         if site.config["database"]:

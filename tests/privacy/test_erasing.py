@@ -1,6 +1,7 @@
 import pytest
+from celery import chord
 
-from celery_retrykit import RequeueError, erase, waiting_jobs
+from celery_retrykit import RequeueError, erase, pause, waiting_jobs
 from celery_retrykit.jobs.sending import Outgoing, park
 from celery_retrykit.messages.compose import compose
 from django_retrykit.models import FailedJob
@@ -85,6 +86,7 @@ def test_bad_input_changes_nothing(local, key, arguments):
 
 def test_the_page_needs_its_permission_and_a_dry_run(local, key, staff):  # noqa: F811
     mail.apply((key, EMAIL))
+    pause("step", reason=f"{EMAIL} asked")
     typed = f"email={EMAIL}"
     assert staff("view", "requeue", "discard").post(f"{JOBS}erase/", {"argument": typed}).status_code == 403
     ada = Person("ada")
@@ -111,3 +113,41 @@ def test_a_name_that_is_added_to_redact_covers_older_jobs(local, key):
         assert ada.open(q=f"email={EMAIL}").listed == []
         commands = [["list"], ["list", "--json"], ["show", "failed"], ["waiting"], ["export"]]
         assert [words for words in commands if "planted" in run(*words)[1]] == []
+
+
+def test_another_job_with_the_same_task_id_is_kept(local, key):
+    mail.apply((key, EMAIL), task_id="nightly")
+    erase(email=EMAIL)
+    mail.apply((key, "bob@example.test"), task_id="nightly")
+    wait(local, "nightly", email="bob@example.test")
+    assert (ids(), [job.task_id for job in waiting_jobs()]) == (["nightly"], ["nightly"])
+
+
+def test_a_job_that_was_edited_to_someone_else_only_loses_its_past(local, key):
+    tasks.play.apply((key, [f"fail:No mailbox for {EMAIL}"]), {"email": EMAIL})
+    FailedJob.objects.get().requeue(args=[key, ["ok"]], kwargs={"email": "bob@example.test"})
+    assert (erase(email=EMAIL).rows, FailedJob.objects.get().status) == (0, "requeued")
+    assert places(local, "planted") == []
+
+
+def test_another_environments_jobs_are_erased_only_when_asked(local, key):
+    with beside(local, ENVIRONMENT="production") as production:
+        mail.apply((key, EMAIL))
+        wait(production, "parked", email=EMAIL)
+    with beside(local, ENVIRONMENT="staging", ENCRYPTION_KEYS=[NEW]) as staging:
+        code, said = run("erase", "--arg", f"email={EMAIL}", "--yes")
+        assert (code, "2 jobs of another environment" in said, len(ids())) == (1, True, 1)
+        assert "2 jobs left: belong to" in run("rotate-keys")[1]
+        assert run("erase", "--arg", f"email={EMAIL}", "--yes", "--any-environment")[0] == 0
+        assert places(staging, "planted") == []
+
+
+@pytest.mark.slow
+def test_an_erased_member_ends_the_chord_that_it_holds(make_site, key):
+    with make_site() as site:
+        site.worker()
+        member = tasks.holding.s(key, ["giveup"], email=EMAIL).set(task_id=key)
+        result = chord([member, tasks.plain.s(1)], tasks.plain.s()).delay()
+        site.row(key)
+        erase(email=EMAIL)
+        assert (isinstance(site.ended(result), Exception), places(site, "planted")) == (True, [])

@@ -152,3 +152,8 @@ def test_the_page_of_pauses(local):
     for _ in range(2):
         assert "Resumed paly." in own.send('name="resume"')
     assert "paly was resumed by ada" in stale.send('name="resume"')
+
+
+def test_a_time_of_day_and_an_unknown_argument_are_not_taken_silently(local):
+    assert "a time or a duration" in run("pause", "step", "--until", "18:00")[1]
+    assert "Did you mean 'script'" in run("pause", "step", "--key", "scrip=7")[1]

@@ -5,7 +5,9 @@ import os
 import pwd
 import shutil
 import signal
+import socket
 import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -160,6 +162,45 @@ class Sentinel(Redis):
         return [super().command()[0], str(self.folder / "conf"), "--sentinel"]
 
 
+class Moto(Server):
+    """Amazon SQS, as moto's server imitates it."""
+
+    def __init__(self):
+        super().__init__()
+        self.url = f"sqs://key:secret@127.0.0.1:{self.port}"
+
+    def command(self):
+        return [
+            sys.executable,
+            "-P",
+            str(Path(__file__).with_name("moto_server.py")),
+            "-H",
+            "127.0.0.1",
+            "-p",
+            str(self.port),
+        ]
+
+    def client(self):
+        import boto3
+
+        keys = {"aws_access_key_id": "key", "aws_secret_access_key": "secret"}
+        return boto3.client("sqs", "us-east-1", endpoint_url=f"http://127.0.0.1:{self.port}", **keys)
+
+    def ping(self):
+        socket.create_connection(("127.0.0.1", self.port)).close()
+
+    @staticmethod
+    def options(**more):
+
+        return {
+            "is_secure": False,
+            "region": "us-east-1",
+            "wait_time_seconds": 1,
+            "polling_interval": 0.02,
+            **more,
+        }
+
+
 class RabbitMQ(Server):
     def __init__(self):
         super().__init__()
@@ -283,7 +324,13 @@ class MariaDB(Server):
 
     def _options(self):
         root = ["--user=root"] * (os.geteuid() == 0)
-        return ["--no-defaults", f"--datadir={self.folder}/data", "--innodb-log-file-size=32M", *root]
+        return [
+            "--no-defaults",
+            f"--datadir={self.folder}/data",
+            f"--tmpdir={self.folder}",
+            "--innodb-log-file-size=32M",
+            *root,
+        ]
 
     def prepare(self):
         setup = [program("mariadb-install-db"), *self._options(), "--auth-root-authentication-method=normal"]

@@ -40,6 +40,7 @@ def test_metrics_add_up_over_children_that_come_and_go_and_the_worker_prunes(mak
             ("attempts_total", "failed", "play"): 6,
             ("retries_total", "play"): 5,
             ("give_ups_total", "gave_up", "play"): 1,
+            ("successes_after_retry_total", "2", "play"): 4,
             ("waiting_jobs",): 1,
             ("breakers", "bank", "open"): 4,
         }

@@ -5,8 +5,9 @@ from celery import Celery
 from celery_retrykit.messages.brokers.base import Broker, bounded_options
 from celery_retrykit.messages.brokers.rabbitmq import RabbitMQ
 from celery_retrykit.messages.brokers.redis import Redis
+from celery_retrykit.messages.brokers.sqs import SQS
 
-_BY_TRANSPORT: dict[str, type[Broker]] = {"redis": Redis, "amqp": RabbitMQ}
+_BY_TRANSPORT: dict[str, type[Broker]] = {"redis": Redis, "amqp": RabbitMQ, "sqs": SQS}
 
 
 def broker_of(app: Celery) -> Broker:

@@ -1,7 +1,7 @@
 """What a broker can do, and how a message is put on it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from celery import Celery
@@ -51,6 +51,8 @@ class Broker:
     needs_confirms = False
     #: It drops a message at its `expiration`, unseen.
     drops_expired = False
+    #: It may deliver a message again though that was acknowledged.
+    repeats = False
     default_visibility_timeout: float | None = None
     #: A running job's message can stay unacknowledged for this many seconds at least. None if there is no limit.
     patience: float | None = None
@@ -92,6 +94,10 @@ class Broker:
 
     def ping(self, channel: Any) -> None:
         """Return once the broker would take a message."""
+
+    def doubts(self, channel: Any, deliveries: int) -> Iterator[tuple[str, str]]:
+        """How its queues are set up to lose sight of a job, each with the fix. A job may need so many deliveries."""
+        return iter(())
 
     def flush(self, channel: Any) -> None:
         """Send on what was published on the channel other than by `put`."""
