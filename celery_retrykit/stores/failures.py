@@ -84,7 +84,10 @@ class Row:
 
     def sealed(self, keyring: Keyring) -> "Row":
         part = self.part and keyring.seal(self.part, is_alike=True)
-        return replace(self.changed_texts(keyring.seal), part=part, key_id=keyring.id) if keyring else self
+        key_id = (
+            keyring.id if self.key_id in (None, *keyring) else self.key_id
+        )  # or some of it stays under that key
+        return replace(self.changed_texts(keyring.seal), part=part, key_id=key_id) if keyring else self
 
     def opened(self, keyring: Keyring) -> "Row":
         return (

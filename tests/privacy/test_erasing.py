@@ -42,7 +42,7 @@ def test_nothing_is_left_and_a_duplicate_brings_nothing_back(private, key):
 
         worker.stop()
         site.runtime.publisher.publish(copy)
-        mail.apply_async((f"{key}1", EMAIL), task_id=later.id)
+        guarded_mail.apply_async((f"{key}1", EMAIL, "1h"), task_id=later.id)
         site.worker()
         site.row(mail.delay(f"{key}3", "eve@example.test").id)
         site.until(lambda: not list(waiting_jobs()))
