@@ -1,7 +1,7 @@
 import pytest
 from celery import chord
 
-from celery_retrykit import RequeueError, erase, pause, waiting_jobs
+from celery_retrykit import RequeueError, erase, force_breaker, pause, waiting_jobs
 from celery_retrykit.jobs.sending import Outgoing, park
 from celery_retrykit.messages.compose import compose
 from django_retrykit.models import FailedJob
@@ -10,7 +10,7 @@ from tests.admin.conftest import staff  # noqa: F401
 from tests.admin.test_search import wait
 from tests.commands.test_commands import ids, run
 from tests.privacy.conftest import EMAIL, NEW, beside
-from tests.private_tasks import guarded_mail, mail
+from tests.private_tasks import mail
 from tests.support import ledger
 from tests.support.dumps import places
 from tests.support.people import JOBS, Person
@@ -21,12 +21,14 @@ def test_nothing_is_left_and_a_duplicate_brings_nothing_back(private, key):
     with private() as site:
         worker = site.worker()
         theirs, other = mail.delay(key, EMAIL), mail.delay(f"{key}2", "bob@example.test")
-        later = guarded_mail.delay(f"{key}1", EMAIL, "1h")
+        later = mail.delay(f"{key}1", EMAIL, "1h")
         copy = site.runtime.codec.load(site.runtime.failures.message(site.row(theirs.id).job_id))
         site.row(other.id)
         assert run("requeue", "--arg", f"email={EMAIL}", "--rate", "5")[0] == 0
         site.row(theirs.id, generation=1)
         site.until(lambda: [job.task_id for job in waiting_jobs()] == [later.id])
+        if site.runtime.redis:
+            force_breaker("guarded_mail", "open", EMAIL)
         code, said = run("erase", "--arg", f"email={EMAIL}", "--dry-run")
         assert (code, said.startswith("1 row, 1 parked job and"), bool(places(site, "planted"))) == (
             0,
@@ -42,7 +44,7 @@ def test_nothing_is_left_and_a_duplicate_brings_nothing_back(private, key):
 
         worker.stop()
         site.runtime.publisher.publish(copy)
-        guarded_mail.apply_async((f"{key}1", EMAIL, "1h"), task_id=later.id)
+        mail.apply_async((f"{key}1", EMAIL, "1h"), task_id=later.id)
         site.worker()
         site.row(mail.delay(f"{key}3", "eve@example.test").id)
         site.until(lambda: not list(waiting_jobs()))
