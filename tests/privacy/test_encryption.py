@@ -4,7 +4,9 @@ import pytest
 
 from celery_retrykit import PolicyError, breakers, pause, waiting_jobs
 from celery_retrykit.doctor import examine
+from celery_retrykit.jobs import revocations
 from celery_retrykit.jobs.dispatcher import dispatch_due
+from celery_retrykit.jobs.sending import drop
 from celery_retrykit.operations import rotation
 from celery_retrykit.operations.requeue import Requeuer
 from celery_retrykit.settings import get_settings
@@ -108,3 +110,11 @@ def test_a_bad_key_is_named_but_not_shown(local, keys):
     with pytest.raises(PolicyError, match="ENCRYPTION_KEYS") as raised, beside(local, ENCRYPTION_KEYS=keys):
         get_settings()
     assert (NEW in str(raised.value), "short" in str(raised.value)) == (False, False)
+
+
+def test_a_revoke_that_is_heard_without_the_key_is_left_to_a_process_that_has_it(site):
+    with beside(site, ENCRYPTION_KEYS=[OLD]):
+        run("rotate-keys")
+    for store, job in revocations.claim_parked(site.runtime, "parked"):
+        drop(site.runtime, store, job)
+    assert [job.task_id for job in site.runtime.parking[0].lease(1, 10)] == ["parked"]

@@ -85,3 +85,13 @@ def test_a_restored_dump_sends_nothing_by_itself(make_site, key):
         assert staging.row("failed", "resolved").environment == "staging"
         assert run("waiting", "--task", "play", "--run-now", "--any-environment")[0] == 0
         assert staging.ended(staging.app.AsyncResult("parked")) == "done"
+
+
+def test_leases_that_another_environment_has_left_hide_none_of_ours(make_site):
+    with make_site(retrykit=PRODUCTION) as site:
+        with beside(site, ENVIRONMENT="staging") as staging:
+            wait(staging, "theirs")
+            assert staging.runtime.redis_parking.claim(next(waiting_jobs()).key, 0)
+        wait(site, "ours")
+        assert site.runtime.redis_parking.claim(next(waiting_jobs()).key, 0)
+        assert [job.task_id for job in site.runtime.redis_parking.lease(1, 10)] == ["ours"]

@@ -1,11 +1,11 @@
 """Django's tasks API, on a real worker."""
 
-import asyncio
 from contextlib import suppress
 from datetime import timedelta
 from importlib import import_module
 
 import pytest
+from asgiref.sync import async_to_sync
 from celery import _state
 from django.db import connection, transaction
 from django.test import override_settings
@@ -85,7 +85,8 @@ def test_async(tasks, site):
         result = await tasks.wait_and_add.aenqueue(1, 2)
         return await tasks.wait_and_add.aget_result(result.id)
 
-    assert finished(site, asyncio.run(view())).return_value == 3
+    # asyncio.run would use a thread that is still connected to the last site's database.
+    assert finished(site, async_to_sync(view)()).return_value == 3
 
 
 def test_a_policy_and_the_context(tasks, site, key):

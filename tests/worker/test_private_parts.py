@@ -12,6 +12,7 @@ from celery.worker import strategy
 from celery.worker.consumer.consumer import Consumer
 from celery.worker.control import Panel
 from kombu import Exchange, Queue
+from kombu.transport import SQS
 from kombu.transport import redis as kombu_redis
 
 from celery_retrykit import waiting_jobs
@@ -29,6 +30,7 @@ MOVES = {
     "redis-fetch": (kombu_redis.Channel, "_brpop_start"),
     "redis-acks": (kombu_redis.virtual.QoS, "restore_unacked_once"),
     "redis-client": (kombu_redis.Channel, "_put"),
+    "sqs-visibility": (SQS.Channel, "basic_ack"),
     "unknown-messages": (Consumer, "create_task_handler"),
     "revoke": (Panel.data, "revoke"),
     "nested-chords": (Backend, "chord_error_from_stack"),
@@ -40,15 +42,15 @@ MOVES = {
 
 @pytest.mark.parametrize("name", [patch.name for patch in PATCHES])
 def test_a_part_that_has_moved_is_named_and_can_be_done_without(make_site, monkeypatch, name):
-    owner, part = MOVES[name]
-    with make_site() as site:
+    (owner, part), broker = MOVES[name], "sqs" if name.startswith("sqs") else "redis"
+    with make_site(broker) as site:
         assert problems(site.app) == []
         replace = monkeypatch.setitem if owner is Panel.data else monkeypatch.setattr
         replace(owner, part, lambda task: (task.Request, task.headers))  # all that another patch asks of it
         (problem,) = map(str, problems(site.app))
     assert problem.startswith(f"Patch {name!r}: does not fit Celery 5.")
     assert (f"add {name!r} to DISABLE" in problem) == (name in OPTIONAL)
-    with make_site(retrykit={"DISABLE": [name]}) as site:
+    with make_site(broker, retrykit={"DISABLE": [name]}) as site:
         assert bool(problems(site.app)) == (name not in OPTIONAL)
 
 
