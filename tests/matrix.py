@@ -21,7 +21,7 @@ LEFT_OUT = [
     "--deselect=tests/admin/test_incident.py::test_flood",
 ]
 # What CI has no time to run three times. The quick tests of those folders stay.
-SHORT = "not (slow and (admin or steering or privacy)) and not quorum and not mariadb"
+SHORT = "not (slow and (admin or steering or privacy)) and not (quorum or mariadb or (test_main_job and sqs))"
 ON_A_POOL = [
     "tests/worker/test_protected.py",
     "tests/worker/test_main_job.py",
