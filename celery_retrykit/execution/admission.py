@@ -38,7 +38,9 @@ def pass_guards(
     )
     try:
         redactor = runtime.settings.redactor(job.policy.redact)
-        gate = Gate(context, job.mode.guards, applicant, redactor, signature_of(job.task), *job.arguments())
+        gate = Gate(
+            context, job.mode.guards, applicant, redactor, lambda: (signature_of(job.task), *job.arguments())
+        )
     except Exception as error:  # from the policy's key function
         return None, Failure(error, final=Reason.NOT_RETRYABLE, ran=False)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from celery_retrykit.guards.guard import Departure, Guard
 from celery_retrykit.guards.local import LocalState
-from celery_retrykit.guards.script import Answer, Hold
+from celery_retrykit.guards.script import Answer, Step
 from celery_retrykit.log import logger
 from celery_retrykit.policy.guards import BreakerSpec
 from celery_retrykit.policy.listeners import BreakerChange
@@ -219,14 +219,13 @@ class Breaker(Guard[BreakerSpec]):
         if answer.word == "probe":
             self.start_renewing()
 
-    def leave(self, departure: Departure) -> None:
+    def leave(self, departure: Departure) -> Step | None:
         epoch, self._epoch = self._epoch, None
         if epoch is None:
-            return
+            return None
         self.stop_renewing()
         outcome = None if departure.failed is None else str(int(departure.failed))
-        if answer := self.call_if_up("report", holder=self.applicant.holder, epoch=epoch, outcome=outcome):
-            self._shut_for = float(answer.detail)
+        return self.step("report", holder=self.applicant.holder, epoch=epoch, outcome=outcome)
 
     def allows_inline_retry(self, wait: float) -> bool:
         return self._shut_for <= wait
@@ -234,13 +233,14 @@ class Breaker(Guard[BreakerSpec]):
     def inline_error(self) -> Exception:
         return BreakerOpen(f"{self} is open")
 
-    def call(self, op: str, hold: Hold | None = None, **arguments: Any) -> Answer:
-        answer = super().call(op, hold, **arguments)
+    def heard(self, step: Step, answer: Answer) -> None:
+        super().heard(step, answer)
+        if step.op == "report":
+            self._shut_for = float(answer.detail)
         if answer.change:
             announce_change(
                 BreakerChange(self.name, self.shown_key, *answer.change), self.applicant.listeners
             )
-        return answer
 
 
 def announce_change(change: BreakerChange, listeners: Sequence[object], by: str = "") -> None:

@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import Any
 
-from celery_retrykit.guards.guard import AlreadyDone, Guard, HowToHold, Refusal
+from celery_retrykit.guards.guard import Guard
 from celery_retrykit.guards.local import LocalState
-from celery_retrykit.guards.script import Answer
+from celery_retrykit.guards.script import Answer, Step
 from celery_retrykit.policy.guards import BudgetSpec
 
 #: The seconds that count as recent.
@@ -98,12 +98,12 @@ class Budget(Guard[BudgetSpec]):
     def parameters(self) -> dict[str, Any]:
         return {"ratio": self.spec.ratio, "floor": self.spec.min_per_second}
 
-    def enter(self, first: bool, hold: HowToHold | None) -> Refusal | AlreadyDone | None:
+    def enter(self, first: bool, can_hold: bool) -> Step | None:
         if first:
-            self.call_if_up("first")
+            return self.step("first")
         # An inline retry has paid already, before its wait.
-        return None if first or hold is None else super().enter(first, hold)
+        return super().enter(first, can_hold) if can_hold else None
 
     def allows_inline_retry(self, wait: float) -> bool:
-        answer = self.call_if_up("admit")
+        answer = self.take_if_up(self.step("admit"))
         return answer is None or answer.word != "refused"

@@ -3,7 +3,7 @@
 from typing import Any
 
 from celery_retrykit.guards.guard import Departure, Guard
-from celery_retrykit.guards.script import Answer
+from celery_retrykit.guards.script import Answer, Step
 from celery_retrykit.policy.guards import ConcurrencySpec
 
 # A woken job's permit is reserved under its key until it has passed through the broker.
@@ -26,7 +26,7 @@ function op.admit()
   if redis.call('ZREM', leases, a.job) == 0 then
     woken = hand_on()
     if free() <= 0 then
-      if a.message then put('limit', a.limit) end
+      if a.label then put('limit', a.limit) end
       answer = refuse()
     end
   end
@@ -54,6 +54,5 @@ class Concurrency(Guard[ConcurrencySpec]):
     def admitted(self, answer: Answer) -> None:
         self.start_renewing()
 
-    def leave(self, departure: Departure) -> None:
-        if self.stop_renewing():
-            self.release()
+    def leave(self, departure: Departure) -> Step | None:
+        return self.release() if self.stop_renewing() else None

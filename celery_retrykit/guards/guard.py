@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
+from secrets import token_hex
 from typing import Any, ClassVar, Generic, TypeVar
-from uuid import uuid4
 
-from celery_retrykit.guards.leases import Step, keeper
-from celery_retrykit.guards.script import Answer, GuardState, Hold, guard_id
+from celery_retrykit.guards.leases import keeper
+from celery_retrykit.guards.script import Answer, GuardState, Hold, Step, guard_id
 from celery_retrykit.log import warn_rarely
 from celery_retrykit.policy.guards import GuardSpec
 from celery_retrykit.text import one_line
@@ -32,7 +32,7 @@ class Applicant:
     #: The seconds for which it can wait where it is.
     may_wait: float = 0.0
     #: Names the job's permits.
-    holder: str = field(default_factory=lambda: uuid4().hex)
+    holder: str = field(default_factory=partial(token_hex, 16))
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +59,8 @@ class Departure:
     failed: bool | None = None
     #: For a success: gives the result in its stored form.
     result: Callable[[], bytes] | None = None
-    #: Runs a function once the attempt's work is final, which for a durable call is its caller's commit.
-    when_final: Callable[[Callable[[], None]], None] = lambda action: action()
+    #: If the attempt's work is not final yet, runs a function once it is: for a durable call, at its caller's commit.
+    when_final: Callable[[Callable[[], Any]], None] | None = None
     #: The seconds that a server has asked for with Retry-After, or zero for a 429 without one.
     slow_down: float | None = None
 
@@ -91,12 +91,16 @@ class Guard(Generic[Spec]):
         applicant: Applicant,
         name: str,
         key: str | None,
-        shown_key: str | None,
+        show: Callable[[str], str],
     ) -> None:
         self.state, self.spec, self.applicant = state, spec, applicant
         self.id = guard_id(self.kind, name, key, state.scope.suffix)
-        self.name, self.shown_key = one_line(name, 140), shown_key
-        self._renewal: Step | None = None
+        self.name, self._key, self._show = one_line(name, 140), key, show
+        self._renewal: Callable[[], object] | None = None
+
+    @cached_property
+    def shown_key(self) -> str | None:
+        return self._key and self._show(self._key)
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name}" + ("" if self.shown_key is None else f"[{self.shown_key}]")
@@ -110,20 +114,9 @@ class Guard(Generic[Spec]):
         """What each call of the script is told of the spec."""
         raise NotImplementedError
 
-    def enter(self, first: bool, hold: HowToHold | None) -> Refusal | AlreadyDone | None:
-        """Ask for the permit. `hold` is None for an inline call, which cannot be held."""
-        try:
-            answer = self._admit(None)
-            if answer and answer.word == "refused" and hold and (how := hold(self, float(answer.detail))):
-                answer = self._admit(how)  # only now is the message sent to Redis
-        except Exception as error:
-            warn_rarely(f"Cannot reach Redis, so jobs wait for their {self.kind} guard", error)
-            return Refusal(self, outage=True)
-        if answer is None:
-            return None
-        if answer.word in ("refused", "held"):
-            return Refusal(self, held=answer.word == "held")
-        return self.admitted(answer)
+    def enter(self, first: bool, can_hold: bool) -> Step | None:
+        """The step that asks for the permit. An inline call cannot be held."""
+        return self.step("admit", holder=self.applicant.holder, job=self.applicant.parking_key)
 
     def admitted(self, answer: Answer) -> AlreadyDone | None:
         """Take note of the script's consent."""
@@ -133,8 +126,9 @@ class Guard(Generic[Spec]):
         """Asked after `turn_in`."""
         return True
 
-    def leave(self, departure: Departure) -> None:
-        """Give the permit back, if the job has one."""
+    def leave(self, departure: Departure) -> Step | None:
+        """The step that gives the permit back, if the job has one."""
+        return None
 
     def allows_inline_retry(self, wait: float) -> bool:
         return True
@@ -143,21 +137,35 @@ class Guard(Generic[Spec]):
         """What an inline call that this guard has stopped raises, in place of its own last error."""
         return None
 
-    def call(self, op: str, hold: Hold | None = None, **arguments: Any) -> Answer:
-        answer = self.state.call(op, self.id, hold, **self.parameters(), **arguments)
+    def step(self, op: str, **arguments: Any) -> Step:
+        return Step(self.state, op, self.id, self.parameters() | arguments)
+
+    def heard(self, step: Step, answer: Answer) -> None:
+        """Called with the answer to each of its steps."""
         if answer.woken:
             self.applicant.hurry(answer.woken)
+
+    def missed(self, step: Step, error: Exception) -> None:
+        """Redis was not there for a step. A lease is ended when it is back."""
+        if step.op == "release":
+            keeper.owe(partial(self.take, step))
+        else:
+            warn_rarely(f"Cannot reach Redis, so each {self.kind} lets jobs pass", error)
+
+    def take(self, step: Step) -> Answer:
+        (answer,) = self.state.take([step])
+        self.heard(step, answer)
         return answer
 
-    def call_if_up(self, op: str, hold: Hold | None = None, **arguments: Any) -> Answer | None:
+    def take_if_up(self, step: Step) -> Answer | None:
         try:
-            return self.call(op, hold, **arguments)
+            return self.take(step)
         except Exception as error:
-            warn_rarely(f"Cannot reach Redis, so each {self.kind} lets jobs pass", error)
+            self.missed(step, error)
             return None
 
     def start_renewing(self) -> None:
-        self._renewal = partial(self.call, "renew", holder=self.applicant.holder)
+        self._renewal = lambda: self.take(self.step("renew", holder=self.applicant.holder))
         keeper.keep(self._renewal)
 
     def stop_renewing(self) -> bool:
@@ -167,14 +175,5 @@ class Guard(Generic[Spec]):
             keeper.drop(renewal)
         return renewal is not None
 
-    def release(self, **arguments: Any) -> None:
-        """End the lease now or, if Redis is down, when it is back."""
-        release = partial(self.call, "release", holder=self.applicant.holder, **arguments)
-        try:
-            release()
-        except Exception:
-            keeper.owe(release)
-
-    def _admit(self, hold: Hold | None) -> Answer | None:
-        call = self.call_if_up if self.fails_open else self.call
-        return call("admit", hold, holder=self.applicant.holder, job=self.applicant.parking_key)
+    def release(self, **arguments: Any) -> Step:
+        return self.step("release", holder=self.applicant.holder, **arguments)

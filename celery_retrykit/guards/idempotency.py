@@ -6,7 +6,7 @@ from typing import Any
 
 from celery_retrykit.guards.guard import AlreadyDone, Departure, Guard
 from celery_retrykit.guards.local import LocalState
-from celery_retrykit.guards.script import Answer
+from celery_retrykit.guards.script import Answer, Step
 from celery_retrykit.policy.guards import IdempotencySpec
 
 _LUA = """
@@ -68,10 +68,13 @@ class Idempotency(Guard[IdempotencySpec]):
         self.start_renewing()
         return None
 
-    def leave(self, departure: Departure) -> None:
+    def leave(self, departure: Departure) -> Step | None:
         if not self.stop_renewing():
-            return
-        if departure.result is None:
-            self.release(result=None)
-        else:  # if the caller rolls back instead, the lease runs out
-            departure.when_final(partial(self.release, result=departure.result()))
+            return None
+        release = self.release(result=departure.result and departure.result())
+        if not (departure.result and departure.when_final):
+            return release
+        departure.when_final(
+            partial(self.take_if_up, release)
+        )  # if the caller rolls back instead, the lease runs out
+        return None

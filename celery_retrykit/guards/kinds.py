@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from celery_retrykit.guards import lua
 from celery_retrykit.guards.breaker import Breaker
 from celery_retrykit.guards.budget import Budget
 from celery_retrykit.guards.concurrency import Concurrency
@@ -20,7 +21,8 @@ _TICKS = 200
 
 class RedisGuards:
     def __init__(self, parking: RedisParking, prefix: str) -> None:
-        self.by_kind = {guard.kind: Script(guard.lua, parking, prefix, guard.timers) for guard in KINDS}
+        run = parking.client.register_script(lua.source({guard.kind: guard.lua for guard in KINDS}))
+        self.by_kind = {guard.kind: Script(run, guard.kind, parking, prefix, guard.timers) for guard in KINDS}
         self.breaker = self.by_kind[Breaker.kind]
 
     def withdraw(self, job: Parked) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from celery_retrykit.guards.script import LEASE
 from celery_retrykit.log import warn_rarely
 
-Step = Callable[[], object]
+Call = Callable[[], object]
 
 
 class _LeaseKeeper:
@@ -20,21 +20,21 @@ class _LeaseKeeper:
     def reset(self) -> None:
         self._lock = threading.Lock()
         self._renewing = threading.Lock()
-        self._renewals: set[Step] = set()
-        self._owed: list[Step] = []
+        self._renewals: set[Call] = set()
+        self._owed: list[Call] = []
         self._is_running = False
 
-    def keep(self, renew: Step) -> None:
+    def keep(self, renew: Call) -> None:
         with self._lock:
             self._renewals.add(renew)
             self._start()
 
-    def drop(self, renew: Step) -> None:
+    def drop(self, renew: Call) -> None:
         """Returns once no renewal is under way, which could bring back a permit after its release."""
         with self._renewing, self._lock:
             self._renewals.discard(renew)
 
-    def owe(self, step: Step) -> None:
+    def owe(self, step: Call) -> None:
         with self._lock:
             self._owed.append(step)
             self._start()

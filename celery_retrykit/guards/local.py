@@ -3,10 +3,10 @@
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-from celery_retrykit.guards.script import Answer, Hold
+from celery_retrykit.guards.script import Answer, Hold, Step
 from celery_retrykit.stores.scope import PLAIN
 
 S = TypeVar("S")
@@ -32,6 +32,13 @@ class LocalState(Generic[S]):
                 self._states.popitem(last=False)
             answer: Answer = getattr(self, op)(state, **arguments) or Answer("ok")
             return answer
+
+    def take(self, steps: Sequence[Step]) -> list[Answer]:
+        answers: list[Answer] = []
+        for step in steps:
+            if not answers or answers[-1].goes_on:
+                answers.append(step.state.call(step.op, step.id, step.hold, **step.arguments))
+        return answers
 
     def renew(self, state: S, **_: Any) -> None:
         """A permit cannot outlive its process, so it needs no lease."""

@@ -6,12 +6,12 @@ start here, so each period is taken for a little longer than it is.
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 from typing import Any
 
 from celery_retrykit.guards.guard import Departure, Guard
 from celery_retrykit.guards.local import LocalState
-from celery_retrykit.guards.script import Answer
+from celery_retrykit.guards.script import Answer, Step
 from celery_retrykit.policy.durations import in_words
 from celery_retrykit.policy.guards import RateSpec, count_and_period
 from celery_retrykit.policy.outcomes import HeldTooLong
@@ -121,25 +121,27 @@ class LocalRate(LocalState[_Pace]):
             pace.share, pace.slowed = max(interval / slowed / 2, _SLOWEST), now
 
 
+@lru_cache(maxsize=1024)
+def _pace_of(limit: str) -> dict[str, float]:
+    count, period = count_and_period(limit)
+    early, late = (seconds * min(period, 1) for seconds in (_EARLY, _LATE))
+    return {"interval": (period + early + late) / count, "early": early}
+
+
 class Rate(Guard[RateSpec]):
     kind, lua, local_state = "rate", _LUA, LocalRate
     # An earlier release stumbles over the timers of a guard that it does not know.
     timers = "rate-timers"
 
-    @cached_property
-    def _parameters(self) -> dict[str, Any]:
-        count, period = count_and_period(self.spec.limit)
-        early, late = (seconds * min(period, 1) for seconds in (_EARLY, _LATE))
-        return {"interval": (period + early + late) / count, "early": early, "burst": self.spec.burst}
-
     def parameters(self) -> dict[str, Any]:
         applicant = self.applicant
         own = {
+            "burst": self.spec.burst,
             "may_wait": applicant.may_wait,
             "place": applicant.ticket,
             "inline": None if applicant.parking_key else 1,
         }
-        return self._parameters | own
+        return _pace_of(self.spec.limit) | own
 
     @property
     def fails_open(self) -> bool:  # type: ignore[override]
@@ -150,12 +152,11 @@ class Rate(Guard[RateSpec]):
         self.turn_in = float(answer.detail)
 
     def is_still_its_turn(self) -> bool:
-        answer = self.call_if_up("check")
+        answer = self.take_if_up(self.step("check"))
         return answer is None or answer.word != "blocked"
 
-    def leave(self, departure: Departure) -> None:
-        if departure.slow_down is not None:
-            self.call_if_up("slow", seconds=departure.slow_down)
+    def leave(self, departure: Departure) -> Step | None:
+        return None if departure.slow_down is None else self.step("slow", seconds=departure.slow_down)
 
     def inline_error(self) -> Exception:
         return HeldTooLong(f"{self} has no turn for it within {in_words(self.applicant.may_wait)}")

@@ -86,7 +86,9 @@ class Call:
         policy.check_keys(signature)
         states, self.applicant = runtime.guards or runtime.local_guards, Applicant(self.attempts.listeners)
         redactor = runtime.settings.redactor(policy.redact)
-        self.gate = Gate(self.context, states, self.applicant, redactor, signature, self.args, self.kwargs)
+        self.gate = Gate(
+            self.context, states, self.applicant, redactor, lambda: (signature, self.args, self.kwargs)
+        )
         self.attempts.guard_by(self.gate)
 
     def may_run(self) -> bool:

@@ -43,6 +43,9 @@ class _FailoverClient(redis.Redis):
             self._on_any_node, lambda: self._lines[id(self.connection_pool)].call(*command)
         )
 
+    def evalsha(self, *args: Any) -> Any:
+        return self.on_a_line("EVALSHA", *args)
+
     def pipeline(self, *args: Any, **options: Any) -> Any:
         pipeline: Any = super().pipeline(*args, **options)
         execute = pipeline.execute

@@ -179,3 +179,15 @@ def test_while_redis_is_down_breakers_and_budgets_stand_aside_and_the_others_wai
         assert [entry["attempt"] for entry in ledger.read(f"{key}waits")] == [1, 1]
         assert site.ended(send.once(f"{key}running", key, ["fail"])) == f"done by {key}running"
         assert -1 not in {redis.client.ttl(name) for name in redis.client.keys("*:guard:*")}
+
+
+def test_all_guards_take_one_round_trip_before_the_body_and_one_after(site, redis_server, key):
+    site.ended(site.send.all_five(key, f"{key}warm", ["ok"]))  # the script may have to be loaded
+    with redis_server.client.monitor() as monitor:
+        site.ended(site.send.all_five(key, key, ["ok"]))
+        redis_server.client.echo(key)
+        commands = list(iter(lambda: monitor.next_command()["command"], f"ECHO {key}"))
+    asked = [
+        command.count('"op"') for command in commands if command.startswith("EVALSHA") and "holder" in command
+    ]
+    assert asked == [5, 3]
