@@ -39,8 +39,8 @@ class Mode:
     send_step: Callable[[Letter], object] | None = None
     #: False where a failure goes to the caller as an exception, in place of a row.
     keeps_failures: bool = True
-    #: Runs a function once the attempt's work is final.
-    when_final: Callable[[Callable[[], None]], None] = lambda action: action()
+    #: Runs a function once the attempt's work is final, where that is not as soon as the body returns.
+    when_final: Callable[[Callable[[], Any]], None] | None = None
     #: False where nothing would read the text of a retry's traceback, which is slow to make.
     reads_tracebacks: bool = True
 
@@ -68,7 +68,8 @@ class Job:
     @classmethod
     def of(cls, runtime: Runtime, task: Task, envelope: Envelope, mode: Mode) -> "Job":
         cover, header = cover_of(task, runtime.settings), envelope.header()
-        header.is_plain = cover.is_plain
+        if header.is_plain != cover.is_plain:
+            header.is_plain = cover.is_plain
         if not mode.in_worker:
             return cls(runtime, task, cover, envelope, header, cover.policy, mode)
         if header.pause:

@@ -1,6 +1,7 @@
 """The stored form of a message, and of a result. Whatever a store keeps of a job's data passes through here."""
 
 import base64
+from json import loads as _plain_json
 from typing import Any
 
 from celery import Celery
@@ -8,7 +9,7 @@ from kombu import serialization
 from kombu.utils import json
 
 from celery_retrykit.messages.envelope import Envelope, MissingKey, NewerFormat, UnreadableMessage, encode
-from celery_retrykit.messages.routes import Route
+from celery_retrykit.messages.routes import route_from
 from celery_retrykit.stores.sealing import Keyring
 
 #: Format 2 is a line that names a key, and then format 1 encrypted with it. Without a key, format 1 is written.
@@ -36,9 +37,9 @@ class Codec:
     def load(self, data: bytes) -> Envelope:
         line, _, body = data.partition(b"\n")
         try:
-            head = json.loads(line)
+            head = from_json(line)
             if (version := head.pop("v")) <= _PLAIN:
-                return Envelope(body, **{**head, "route": Route(**head["route"])})
+                return Envelope(body, **{**head, "route": route_from(head["route"])})
             if version == ENVELOPE_FORMAT and head.get("key") in self.keyring:
                 return self.load(self.keyring.decrypt(head["key"], body))
         except Exception as error:
@@ -69,6 +70,11 @@ class Codec:
         conf = self.app.conf
         accept = serialization.prepare_accept_content([*conf.accept_content, conf.result_serializer])
         return serialization.loads(base64.b64decode(data), content_type, encoding, accept=accept)
+
+
+def from_json(data: bytes) -> Any:
+    """As kombu reads JSON. Its look at each object for a type of its own takes longer than the parsing."""
+    return json.loads(data) if b"__type__" in data else _plain_json(data.decode())
 
 
 def _as_json(value: object) -> Any:

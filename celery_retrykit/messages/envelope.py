@@ -120,7 +120,7 @@ class Envelope:
     def time_in(self, header: str, zone: tzinfo = UTC) -> float | None:
         """The header "eta" or "expires", in seconds since the epoch."""
         moment = self.headers.get(header)
-        return float(maybe_make_aware(maybe_iso8601(moment), zone).timestamp()) if moment else None
+        return seconds_of(moment, zone) if moment else None
 
     def with_headers(self, header: Header | None = None, /, **headers: Any) -> "Envelope":
         if header:
@@ -179,6 +179,10 @@ class Envelope:
         serializer = serializer or serialization.registry.type_to_name[self.content_type]
         content_type, encoding, body = encode((args, kwargs, embed), serializer)
         return replace(self, body=body, content_type=content_type, content_encoding=encoding, headers=headers)
+
+
+def seconds_of(moment: object, zone: tzinfo) -> float:
+    return float(maybe_make_aware(maybe_iso8601(moment), zone).timestamp())
 
 
 def encode(value: object, serializer: str) -> tuple[str, str, bytes]:

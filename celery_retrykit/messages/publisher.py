@@ -44,8 +44,8 @@ class Publisher:
         self._threads = Threads("publishing")
         #: Called with the channel before each publish. A worker puts one of its patches here.
         self.prepare_channel: Callable[[Any], None] = lambda channel: None
-        #: The same patch's way to make many publishes on a channel at once. It says which have worked.
-        self.pipeline: Callable[[Any, Sequence[Callable[[], None]]], list[bool]] | None = None
+        #: The same patch's quick way for simple messages, given with their headers. It marks those that it has sent.
+        self.push: Callable[[Any, Sequence[tuple[Envelope, dict[str, Any]]], list[bool]], None] | None = None
 
     @cached_property
     def broker(self) -> Broker:
@@ -72,26 +72,35 @@ class Publisher:
                 self.set_chord_size(group_id, size)
             envelope = envelope.with_headers(header.but(chord_sizes=None))
         headers = _headers(envelope, wait)
-        self._call(partial(self._put, envelope, headers, declare))
+        if self.push and not declare and _is_simple(envelope):
+            self._call(partial(self._push, [(envelope, headers)], [False]))
+        else:
+            self._call(partial(self._put, envelope, headers, declare))
         if self.app.conf.task_send_sent_event and headers.get("task") == envelope.headers.get("task"):
             with suppress(Exception):  # an event is not worth sending the job twice for
                 self._on_a_channel(partial(self._send_event, envelope, headers))
 
     def publish_together(self, envelopes: Sequence[Envelope]) -> list[bool]:
         """Send in one round trip those that need nothing more, to run now, and say which are in their queues."""
-        taken = [False] * len(envelopes)
-        simple = [number for number, envelope in enumerate(envelopes) if _is_simple(envelope)]
+        simple = {n: (each, _headers(each, 0)) for n, each in enumerate(envelopes) if _is_simple(each)}
+        taken = [False] * len(simple)
 
-        def put_all(channel: Any) -> None:
-            assert self.pipeline
+        def push_all(channel: Any) -> None:
             self.broker.ping(channel)  # all that is written to a server that hangs may yet arrive
-            puts = [partial(self._put, envelopes[n], _headers(envelopes[n], 0), (), channel) for n in simple]
-            for number, is_taken in zip(simple, self.pipeline(channel, puts), strict=True):
-                taken[number] = is_taken
+            self._push(list(simple.values()), taken, channel)
 
-        if self.pipeline and len(simple) > 1 and not self.app.conf.task_send_sent_event:
-            self._call(put_all)
-        return taken
+        if self.push and len(simple) > 1 and not self.app.conf.task_send_sent_event:
+            try:
+                self._call(push_all)
+            except Exception as error:  # the rest are tried one by one, which finds the one at fault
+                if isinstance(error, BrokerUnavailable) and not any(taken):
+                    raise
+        sent = dict(zip(simple, taken, strict=True))
+        return [sent.get(number, False) for number in range(len(envelopes))]
+
+    def _push(self, messages: list[tuple[Envelope, dict[str, Any]]], taken: list[bool], channel: Any) -> None:
+        assert self.push
+        self.push(channel, messages, taken)
 
     def _call(self, use: Callable[[Any], None]) -> None:
         try:
@@ -176,7 +185,9 @@ def _has_chord_sizes(envelope: Envelope) -> bool:
 
 
 def _is_simple(envelope: Envelope) -> bool:
-    return not (envelope.route.exchange or envelope.route.kind or _has_chord_sizes(envelope))
+    return not (
+        envelope.route.exchange or envelope.route.kind or envelope.compression or _has_chord_sizes(envelope)
+    )
 
 
 def eta_in(wait: float) -> str | None:

@@ -28,6 +28,12 @@ def route_to(queue: str, kind: str = "") -> Route:
     return Route(routing_key=queue, queue=queue, kind=kind)
 
 
+def route_from(fields: dict[str, Any]) -> Route:
+    """As it was stored."""
+    is_usual = fields == {"exchange": "", "routing_key": fields.get("queue"), "queue": fields.get("queue")}
+    return route_to(fields["queue"]) if is_usual else Route(**fields)
+
+
 def route_through(app: Celery, exchange: str, routing_key: str) -> Route:
     """For a message that its sender has addressed to an exchange."""
     if not exchange:

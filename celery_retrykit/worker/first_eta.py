@@ -11,6 +11,7 @@ from celery_retrykit.capture import digest
 from celery_retrykit.execution.cover import cover_of
 from celery_retrykit.jobs.sending import Outgoing, first_that_works, park
 from celery_retrykit.log import warn_rarely
+from celery_retrykit.messages.envelope import seconds_of
 from celery_retrykit.messages.header import HEADER, Header
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.worker.deliveries import envelope_of
@@ -29,12 +30,14 @@ def install(worker: Worker) -> None:
 def _park(runtime: Runtime, task: Task, message: Any) -> bool:
     """False leaves the message to Celery, which also reports one that is revoked, expired or malformed."""
     try:
-        envelope = envelope_of(runtime, message, message.headers)
-        due, expires = (envelope.time_in(name, runtime.app.timezone) for name in ("eta", "expires"))
-        now, header, eta = time.time(), envelope.header(), str(envelope.headers["eta"])
-        if due is None or due - now <= runtime.settings.PARK_AFTER or header.is_drained:
+        now, eta = time.time(), str(message.headers["eta"])
+        if (
+            due := seconds_of(message.headers["eta"], runtime.app.timezone)
+        ) - now <= runtime.settings.PARK_AFTER:
             return False
-        if envelope.task_id in state.revoked or (expires and expires < now):
+        envelope = envelope_of(runtime, message, message.headers)
+        header, expires = envelope.header(), envelope.time_in("expires", runtime.app.timezone)
+        if header.is_drained or envelope.task_id in state.revoked or (expires and expires < now):
             return False
         if not Header.is_of(str(message.headers.get(HEADER)), envelope.task_id):
             # The same id for the same message, should it be delivered again after it was parked.

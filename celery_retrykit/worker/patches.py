@@ -75,7 +75,7 @@ PATCHES = (
     Patch(
         "redis-client",
         "redis_client",
-        "Keeps one Redis client for each channel, and pipelines a backlog; kombu makes one for each command",
+        "Keeps one Redis client for each channel, and pushes a backlog at once; kombu makes one for each command",
         "each retry and each acknowledgement costs more CPU, and a backlog is sent more slowly",
         lambda runtime: runtime.broker.is_redis,
     ),
@@ -116,6 +116,12 @@ PATCHES = (
         "sigterm",
         "Lets a child finish a protected job when SIGTERM goes to the whole worker, because billiard would exit",
         "such a signal cuts the job short, and it runs again",
+    ),
+    Patch(
+        "retry-info",
+        "retry_info",
+        "Leaves Celery's own frames out of the traceback of a retry, because copying them is a third of its cost",
+        "each retry costs more CPU",
     ),
     Patch(
         "gc-freeze",

@@ -1,19 +1,29 @@
-"""The patch "redis-client": kombu's Redis channel makes a client for each command, which costs more than that."""
+"""The patch "redis-client": kombu makes a client for each command to Redis, and a command for each message."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from base64 import b64encode
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from secrets import token_hex
 from typing import Any
 
-from kombu.transport import redis
+from kombu.transport import redis, virtual
+from kombu.utils.json import JSONEncoder
 
+from celery_retrykit.messages.envelope import Envelope
 from celery_retrykit.messages.publisher import Publisher
+from celery_retrykit.stores.redis_line import Line
 from celery_retrykit.worker.host import Worker
 from celery_retrykit.worker.probing import uses
 
+_to_json = JSONEncoder(check_circular=False).encode
+
 
 def probe() -> None:
-    uses(redis.Channel, "_put", "conn_or_acquire")
+    uses(redis.Channel, "_put", "conn_or_acquire", "_get_message_priority", "_q_for_pri", "lpush", "dumps")
+    uses(virtual.Channel, "_inplace_augment_message", "body_encoding", "delivery_tag", "delivery_info")
+    uses(virtual.Channel, "prepare_message", "content-encoding", "content-type", "priority")
 
 
 def install(worker: Worker) -> None:
@@ -22,26 +32,34 @@ def install(worker: Worker) -> None:
 
 
 def speed_up(publisher: Publisher) -> None:
-    publisher.prepare_channel, publisher.pipeline = keep_one_client, _pipeline
+    publisher.prepare_channel, publisher.push = keep_one_client, _push
 
 
-def _pipeline(channel: Any, puts: Sequence[Callable[[], None]]) -> list[bool]:
-    usual, spans = channel.conn_or_acquire, []
-    with usual() as client, client.pipeline(transaction=False) as pipeline:
-        channel.conn_or_acquire = partial(_given_or, pipeline)
-        try:
-            for put in puts:
-                start = len(pipeline)
-                with suppress(Exception):  # it is tried again by itself, and the error is reported then
-                    put()
-                    spans.append((put, start, len(pipeline)))
-        finally:
-            channel.conn_or_acquire = usual
-        replies = pipeline.execute(raise_on_error=False)
-    taken = {
-        put for put, start, end in spans if not any(isinstance(r, Exception) for r in replies[start:end])
-    }
-    return [put in taken for put in puts]
+def _push(channel: Any, messages: Sequence[tuple[Envelope, dict[str, Any]]], taken: list[bool]) -> None:
+    """Writes what kombu would, with one command for each list."""
+    lists: defaultdict[str, dict[int, str]] = defaultdict(dict)
+    tag = token_hex(12)
+    for number, (envelope, headers) in enumerate(messages):
+        if taken[number]:
+            continue
+        queue = envelope.route.routing_key
+        properties = {"delivery_mode": 2, "priority": 0, **envelope.properties, "body_encoding": "base64"}
+        properties["delivery_info"] = {"exchange": "", "routing_key": queue}
+        properties["delivery_tag"] = f"{tag}-{number}"
+        message = {
+            "body": b64encode(envelope.body).decode(),
+            "content-encoding": envelope.content_encoding,
+            "content-type": envelope.content_type,
+            "headers": headers,
+            "properties": properties,
+        }
+        key = channel._q_for_pri(queue, channel._get_message_priority(message, reverse=False))
+        lists[key][number] = _to_json(message)
+    line = vars(channel).get("retrykit_line") or vars(channel).setdefault("retrykit_line", Line(channel.pool))
+    for key, texts in lists.items():
+        line.call("LPUSH", channel.global_keyprefix + key, *texts.values())
+        for number in texts:
+            taken[number] = True
 
 
 def keep_one_client(channel: Any) -> None:

@@ -1,15 +1,16 @@
 """The patch "redis-fetch": takes a message from Redis so that it is never in this process alone.
 
 kombu pops a message with BRPOP, and only then lists it as unacknowledged. A worker that dies between the
-two, or a Redis that stops there, loses the job. Here one script does both. Since no command waits on several
-lists without popping, an idle worker waits on one, and looks at all of them each time that the wait ends.
+two, or a Redis that stops there, loses the job. Here one script does both, and a bell tells an idle worker
+when to run it. Without the bell, the worker waits on one list, and looks at all of them each time that the wait ends.
 """
 
 import threading
 from functools import cache, partial
+from itertools import count
 from queue import Empty
 from time import monotonic, time
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 import kombu
@@ -19,35 +20,52 @@ from redis import ConnectionError as RedisConnectionError
 from redis import ResponseError
 
 from celery_retrykit.log import logger, warn_rarely
+from celery_retrykit.messages.codec import from_json
 from celery_retrykit.outages import is_from_a_replica, is_outage
+from celery_retrykit.stores.redis_line import send, words
+from celery_retrykit.worker import redis_bell
 from celery_retrykit.worker.host import Worker
 from celery_retrykit.worker.probing import uses
 
+#: An idle worker looks this often in spite of its bell, which also keeps its connections alive.
+_LOOK = 1.0
 _WAIT = 0.1
 
 # An entry in kombu's hash is [message, exchange, routing key]; this one leads back to its own queue.
-# The arguments are the new tag, the time, the queue of each list, and then the tags that are acknowledged.
+# The keys are that hash, its index, and the lists of each queue. The arguments are the new tag, the time, the number
+# of queues, their names, and then the tags that are acknowledged.
 _TAKE = """
-for i = #KEYS + 1, #ARGV do
+redis.call('HDEL', KEYS[1], ARGV[1])  -- a write, which a replica refuses even when there is nothing to take
+local queues = tonumber(ARGV[3])
+local steps = (#KEYS - 2) / queues
+for i = 4 + queues, #ARGV do
   redis.call('HDEL', KEYS[1], ARGV[i])
   redis.call('ZREM', KEYS[2], ARGV[i])
 end
-for i = 3, #KEYS do
-  local message = redis.call('RPOP', KEYS[i])
-  if message then
-    redis.call('HSET', KEYS[1], ARGV[1], '[' .. message .. ',"",' .. ARGV[i] .. ']')
-    redis.call('ZADD', KEYS[2], ARGV[2], ARGV[1])
-    local more = 0
-    for first = 3, #KEYS, 1000 do  -- Lua unpacks no more than 8,000 values
-      more = more + redis.call('EXISTS', unpack(KEYS, first, math.min(first + 999, #KEYS)))
+local function have_messages()
+  for first = 3, #KEYS, 1000 do  -- Lua unpacks no more than 8,000 values
+    if redis.call('EXISTS', unpack(KEYS, first, math.min(first + 999, #KEYS))) > 0 then return true end
+  end
+end
+for step = 0, have_messages() and steps - 1 or -1 do
+  for queue = 0, queues - 1 do
+    local message = redis.call('RPOP', KEYS[3 + queue * steps + step])
+    if message then
+      redis.call('HSET', KEYS[1], ARGV[1], '[' .. message .. ',"",' .. ARGV[4 + queue] .. ']')
+      redis.call('ZADD', KEYS[2], ARGV[2], ARGV[1])
+      return queue .. ' ' .. step .. (have_messages() and ' 1 ' or ' 0 ') .. message
     end
-    return {i - 3, message, more}
   end
 end
 """
+_EVAL = words(["EVAL", _TAKE])
 
 
-_quoted = cache(json.dumps)
+class _Queue(NamedTuple):
+    """As `words`: the key of each of its lists, by priority, and its name in JSON."""
+
+    keys: list[bytes]
+    name: bytes
 
 
 def probe() -> None:
@@ -57,12 +75,25 @@ def probe() -> None:
     uses(redis.Channel, "_brpop_read", "_deliver", "rotate")
     uses(redis.QoS, "append", "_raw", "unacked_key", "unacked_index_key")
     uses(virtual.Channel, "basic_consume", "append", "delivery_tag")
+    redis_bell.probe()
 
 
 def install(worker: Worker) -> None:
-    worker.on_connect.append(
-        lambda channel: Fetcher(channel).install() if _can_fetch_atomically(channel) else None
-    )
+    bells: list[redis_bell.Bell] = []
+
+    def close_bell() -> None:
+        while bells:
+            bells.pop().close()
+
+    def on_connect(channel: Any) -> None:
+        close_bell()
+        if _can_fetch_atomically(channel):
+            fetcher = Fetcher(channel, worker.consumer.hub)
+            fetcher.install()
+            bells.append(fetcher.bell)
+
+    worker.on_connect.append(on_connect)
+    worker.on_shutdown.append(close_bell)
 
 
 def fetcher_of(channel: Any) -> "Fetcher | None":
@@ -72,16 +103,23 @@ def fetcher_of(channel: Any) -> "Fetcher | None":
 class Fetcher:
     """Replaces the two halves of a channel's BRPOP, `_brpop_start` and `_brpop_read`."""
 
-    def __init__(self, channel: Any) -> None:
-        self.channel = channel
+    def __init__(self, channel: Any, hub: Any) -> None:
+        self.channel, self.bell = channel, redis_bell.Bell(channel, hub, self._rung)
         #: The tag of a message that may have been taken, but has not been read yet.
         self.pending_tag: str | None = None
         #: The tags of acknowledged messages that Redis may still list, and how many of them are on their way.
         self.acknowledged: list[str] = []
         self._on_their_way = 0
-        self._lists: list[tuple[str, str]] = []
-        self._wait_on: str | None = None
+        self._tags = map(f"{uuid4().hex}-{{}}".format, count())
+        self._own_keys = words(
+            channel.global_keyprefix + key for key in (channel.unacked_key, channel.unacked_index_key)
+        )
+        self._queue = cache(self._describe)
+        self._queues: list[str] = []
+        #: The queue of the last message, and the number of its list.
+        self._last = ("", 0)
         self._idle = False
+        self._next_look = 0.0
         #: Redis has refused the last command, as it does when it is full, or a replica.
         self._was_refused = False
 
@@ -95,7 +133,8 @@ class Fetcher:
     def takes_along(self, tag: str) -> bool:
         """Acknowledge with the next fetch, if that is about to be sent. It saves a busy worker a round trip."""
         channel, is_the_loop = self.channel, threading.current_thread() is threading.main_thread()
-        if channel._in_poll or self._was_refused or not (is_the_loop and channel.active_queues):
+        is_waiting = channel._in_poll and not self.pending_tag
+        if is_waiting or self._was_refused or not (is_the_loop and channel.active_queues):
             return False
         channel.qos._quick_ack(tag)
         if not channel.qos.can_consume():
@@ -105,34 +144,47 @@ class Fetcher:
         return True
 
     def start(self, timeout: float | None = None) -> None:
-        channel, prefix = self.channel, self.channel.global_keyprefix
+        channel, bell = self.channel, self.bell
         if not (queues := channel._queue_cycle.consume(len(channel.active_queues))):
             return
-        self._lists = [
-            (prefix + channel._q_for_pri(q, step), q) for step in channel.priority_steps for q in queues
-        ]
-        keys = [key for key, _ in self._lists]
-        command: tuple[Any, ...]
-        if self._idle and self._was_refused:
-            command = (
-                "XREAD",
-                "BLOCK",
-                int(_WAIT * 1000),
-                "STREAMS",
-                f"{prefix}retrykit:pause",
-                "$",
-            )  # only waits
-        elif self._idle:
-            key = self._wait_on if self._wait_on in keys else keys[0]
-            command = ("BLMOVE", key, key, "RIGHT", "RIGHT", _WAIT)  # changes nothing
-        else:
-            # If an earlier reply was lost, its message is left under its own tag for the sweep.
-            self.pending_tag = str(uuid4())
-            keys = [prefix + channel.unacked_key, prefix + channel.unacked_index_key, *keys]
-            names, self._on_their_way = [_quoted(queue) for _, queue in self._lists], len(self.acknowledged)
-            command = ("EVAL", _TAKE, len(keys), *keys, self.pending_tag, time(), *names, *self.acknowledged)
+        if bell.is_listening:
+            if monotonic() >= self._next_look or queues != self._queues:
+                bell.stop()
+                self._idle = False
+            elif self._idle:
+                return
+        self._queues = queues
+        keys = [key for queue in queues for key in self._queue(queue).keys]
+        if self._idle and not self._was_refused and bell.listen(keys) and self._idle:
+            self._next_look = monotonic() + _LOOK
+            return
+        command = self._wait(keys) if self._idle else self._take(keys)
         channel._in_poll, channel._brpop_sent_at = channel.client.connection, monotonic()
-        channel.client.connection.send_command(*command)
+        send(channel._in_poll, command, check_health=True)
+
+    def _describe(self, queue: str) -> _Queue:
+        channel = self.channel
+        keys = (channel.global_keyprefix + channel._q_for_pri(queue, step) for step in channel.priority_steps)
+        return _Queue(words(keys), *words([json.dumps(queue)]))
+
+    def _rung(self) -> None:
+        self._idle = False
+
+    def _take(self, keys: list[bytes]) -> list[bytes]:
+        # If an earlier reply was lost, its message is left under its own tag for the sweep.
+        self.pending_tag, self._on_their_way = next(self._tags), len(self.acknowledged)
+        size, *given = words([len(keys) + 2, self.pending_tag, time(), len(self._queues), *self.acknowledged])
+        names = [self._queue(queue).name for queue in self._queues]
+        return [*_EVAL, size, *self._own_keys, *keys, *given[:3], *names, *given[3:]]
+
+    def _wait(self, keys: list[bytes]) -> list[bytes]:
+        """Neither command changes anything, and a Redis that refuses writes takes the first."""
+        if self._was_refused:
+            stream = f"{self.channel.global_keyprefix}retrykit:pause"
+            return words(["XREAD", "BLOCK", int(_WAIT * 1000), "STREAMS", stream, "$"])
+        queue, step = self._last
+        key = self._queue(queue).keys[step] if queue in self._queues else keys[0]
+        return [*words(["BLMOVE"]), key, key, *words(["RIGHT", "RIGHT", _WAIT])]
 
     def read(self, **_: Any) -> bool:
         channel = self.channel
@@ -150,24 +202,27 @@ class Fetcher:
                     raise RedisConnectionError(str(error)) from error
                 channel.client.connection.disconnect()
             self._idle, self._was_refused, self.pending_tag = True, True, None
+            self.bell.stop()
             raise Empty from None
         finally:
             channel._in_poll = None
         # kombu 5.7 signs in with a provider's new token here, between one command and the next.
         if sign_in_again := getattr(channel, "_flush_brpop_reauth", None):
             sign_in_again()
-        if not self._idle:
-            del self.acknowledged[: self._on_their_way]
-        was_idle, self._idle = self._idle, not self._idle
         tag, self.pending_tag, self._was_refused = self.pending_tag, None, False
-        if was_idle or not reply:
+        if tag:
+            del self.acknowledged[: self._on_their_way]
+        # A ring meanwhile has stopped the bell, which then looks again before it listens.
+        self._idle = bool(tag) and not self.acknowledged
+        if not (tag and reply):
             raise Empty
-        index, data, more = reply
-        self._wait_on, queue = self._lists[index]
-        self._idle = not more
+        index, step, more, data = reply.split(b" ", 3)
+        self._last = (queue := self._queues[int(index)]), int(step)
+        self._idle = self._idle and more == b"0"
+        self.bell.stop()
         channel._queue_cycle.rotate(queue)
         try:
-            message = json.loads(data)
+            message = from_json(data)
             message["properties"]["delivery_tag"] = tag
             channel.connection._deliver(message, queue)
         except (ValueError, KeyError, TypeError, AttributeError):

@@ -36,6 +36,7 @@ MOVES = {
     "nested-chords": (Backend, "chord_error_from_stack"),
     "pool-flush": (Consumer, "on_close"),
     "child-sigterm": (billiard.pool.Worker, "after_fork"),
+    "retry-info": (trace.TraceInfo, "handle_retry"),
     "gc-freeze": (AsynPool, "_create_worker_process"),
 }
 
@@ -93,7 +94,7 @@ def test_a_job_retries_and_gets_its_row_either_way(site, key):
 
 def test_redis_fetch(site, key):
     """A message that arrives while the worker is frozen stays in Redis, or else is in the worker's socket alone."""
-    site.until(lambda: any("b" in client["flags"] for client in site.redis.client_list()))
+    site.until(lambda: any({"b", "t"} & {*client["flags"]} for client in site.redis.client_list()))
     site.main.process.send_signal(signal.SIGSTOP)
     result = tasks.plain.delay(1)
     is_in_redis = site.redis.llen(site.queue) + site.redis.hlen("unacked")

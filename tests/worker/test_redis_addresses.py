@@ -8,7 +8,8 @@ import redis
 
 from tests import tasks
 from tests.support import ledger, servers
-from tests.support.needs import free_port, program, until
+from tests.support.needs import free_port, program
+from tests.support.sentinel import Watched
 
 PARKED = {"PARK_AFTER": 0}
 
@@ -58,24 +59,18 @@ def test_a_broker_with(make_site, tmp_path, key, way):
 
 
 def test_sentinel_through_a_failover(make_site, key):
-    with (
-        servers.Redis("--repl-diskless-sync-delay", "0") as first,
-        servers.Redis("--replicaof", "127.0.0.1", str(first.port)) as second,
-    ):
-        until(lambda: second.client.info()["master_link_status"] == "up")
-        with servers.Sentinel(first) as sentinel:
-            until(lambda: sentinel.client.sentinel_slaves("main"))
-            nodes = f"sentinel://127.0.0.1:{sentinel.port}/0;sentinel://localhost:{sentinel.port}/0"
-            conf = {"broker_transport_options": {"master_name": "main"}}
-            with make_site(nodes, None, retrykit=PARKED, conf=conf) as site:
-                worker = site.worker()
-                waiting = tasks.play.delay(f"{key}waiting", ["later:3s", "giveup"])
-                site.until(lambda: second.client.exists(*site.runtime.redis_parking.redis_keys))
-                first.kill()
-                until(lambda: sentinel.client.sentinel_master("main")["port"] == second.port)
-                assert site.row(waiting.id, timeout=60).reason == "gave_up"
-                retry_give_up_and_requeue(site, key)
-                assert worker.alive()
+    with Watched() as watched:
+        conf = {"broker_transport_options": watched.options}
+        with make_site(watched.url, None, retrykit=PARKED, conf=conf) as site:
+            worker = site.worker()
+            waiting = tasks.play.delay(f"{key}waiting", ["later:3s", "giveup"])
+            site.until(site.runtime.redis_parking.count)
+            watched.fail_over()
+            assert site.row(waiting.id, timeout=60).reason == "gave_up"
+            retry_give_up_and_requeue(site, key)
+            assert worker.alive()
+            site.runtime.counters.claim(key, 1, 60, force=True)  # as a start mark is written
+            assert watched.primary.client.keys(f"*{key}")
 
 
 PROVIDED = "redis://127.0.0.1:{}/0?credential_provider=tests.credentials.{}"
@@ -102,7 +97,7 @@ def test_the_fetching_connection_signs_in_with_a_new_token(make_site):
     with servers.Redis(*users) as server, make_site(PROVIDED.format(server.port, "Rotating"), None) as site:
 
         def fetchers():
-            return {(c["id"], c["user"]) for c in server.client.client_list() if c["cmd"] == "blmove"}
+            return {(c["id"], c["user"]) for c in server.client.client_list() if c["cmd"] == "eval"}
 
         site.worker()
         ((connection, user),) = site.until(fetchers)

@@ -85,7 +85,9 @@ def test_a_broker_that_refuses_writes_ends_no_worker(make_site, key, pool, sickn
         site.until(lambda: all(ledger.read(key + name) for name in scripts))
         with getattr(redis, sickness)():
             ledger.write(f"{key}.open")
-            worker.wait_for("Cannot fetch from Redis").wait_for("the worker keeps it until it can")
+            worker.wait_for("the worker keeps it until it can")
+            if sickness == "demoted":
+                worker.wait_for("Cannot fetch from Redis")
             starting = site.worker(wait=False).wait_for("Cannot connect to")
             time.sleep(1)  # the sickness itself
         site.until(
