@@ -5,7 +5,7 @@ from typing import Any
 
 from celery import bootsteps
 
-from celery_retrykit.background import duties
+from celery_retrykit.background import tickers
 from celery_retrykit.checks import problems
 from celery_retrykit.jobs.presence import Presence
 from celery_retrykit.log import warn_rarely
@@ -43,10 +43,12 @@ class Services(bootsteps.StartStopStep):  # type: ignore[misc]
         self.presence = Presence(
             runtime, lambda: [q.name for q in getattr(consumer.task_consumer, "queues", ())]
         )
-        groups = [*duties(runtime, self.presence), {"trends": self.worker.trends.flush}]
-        groups.append({"pauses and overrides": runtime.board.refresh})
+        groups = {"trends": self.worker.trends.flush}, {"pauses and overrides": runtime.board.refresh}
         runtime.board.share()
-        self.worker.tickers += [Ticker(runtime, group) for group in groups]
+        self.worker.tickers += [
+            *tickers(runtime, self.presence),
+            *(Ticker(runtime, group) for group in groups),
+        ]
         if address := runtime.settings.METRICS:
             from celery_retrykit import metrics
 

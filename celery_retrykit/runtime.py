@@ -97,6 +97,8 @@ class Runtime:
         self.database_for = _database_for
         #: Only a worker opens a pickle.
         self.is_worker = False
+        #: By parking store: wakes the dispatcher of this process, or of its parent.
+        self.wakers: dict[ParkingStore, Callable[[], None]] = {}
 
     @property
     def broker(self) -> Broker:

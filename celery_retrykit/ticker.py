@@ -1,9 +1,11 @@
 """Background threads in a worker's main process, which forks while they run."""
 
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from celery_retrykit.log import warn_rarely
 from celery_retrykit.runtime import Runtime
@@ -28,7 +30,9 @@ class Ticker:
         self.runtime, self.duties = runtime, duties
         self.lock = threading.Lock()
         self.close_database: Callable[[], None] = lambda: None
-        self._wake = threading.Event()
+        # Not an Event, since a child may have work for its parent's thread.
+        self._bell, self._button = socket.socketpair()
+        self._button.setblocking(False)
         self._stopped = False
         self._tick_began = 0.0
         self._thread = threading.Thread(target=self._loop, name=f"retrykit: {', '.join(duties)}", daemon=True)
@@ -42,7 +46,9 @@ class Ticker:
         return self in _running
 
     def wake(self) -> None:
-        self._wake.set()
+        """Make every duty due now."""
+        with suppress(OSError):  # it is full of calls, or has stopped
+            self._button.send(b".")
 
     def _loop(self) -> None:
         with self.lock:
@@ -50,14 +56,22 @@ class Ticker:
                 self.close_database = self.runtime.database.closer()
         due = dict.fromkeys(self.duties, 0.0)
         while not self._stopped:
-            self._wake.clear()
             name = min(due, key=due.__getitem__)
             pause = self._call(name)
             due[name] = time.monotonic() + pause
-            if not self._stopped:
-                # Never no time at all, so that a fork can take the lock.
-                self._wake.wait(max(min(due.values()) - time.monotonic(), 0.001))
+            time.sleep(0.001)  # so that a fork can take the lock
+            if self._is_woken_before(min(due.values())):
+                due = {name: min(at, time.monotonic()) for name, at in due.items()}
         self.close_database()
+        self._bell.close()
+        self._button.close()
+
+    def _is_woken_before(self, moment: float) -> bool:
+        self._bell.settimeout(max(moment - time.monotonic(), 0))
+        try:
+            return self._stopped or bool(self._bell.recv(65536))
+        except (TimeoutError, BlockingIOError):
+            return False
 
     def _call(self, name: str) -> float:
         with self.lock:

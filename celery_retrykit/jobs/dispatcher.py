@@ -29,7 +29,7 @@ _SKIP_FOR = 15.0
 
 
 def dispatch_due(runtime: Runtime, store: ParkingStore, poll: float = POLL) -> float:
-    jobs = store.lease(_PIPELINED_BATCH if runtime.publisher.pipeline else BATCH, LEASE)
+    jobs = store.lease(_PIPELINED_BATCH if runtime.publisher.push else BATCH, LEASE)
     try:
         if jobs:
             _send_leased(runtime, store, jobs)
@@ -72,7 +72,7 @@ def _send_leased(runtime: Runtime, store: ParkingStore, jobs: list[Parked]) -> N
 def _send_together(runtime: Runtime, jobs: list[Parked]) -> list[Parked]:
     """Those that could be sent in one go. Whatever is the matter with the others is found one by one."""
     opened = []
-    for job in jobs if runtime.publisher.pipeline and len(jobs) > 1 else ():
+    for job in jobs if runtime.publisher.push and len(jobs) > 1 else ():
         with suppress(UnreadableMessage):
             opened.append((job, runtime.codec.load(job.message)))
     taken = runtime.publisher.publish_together([envelope for _, envelope in opened])

@@ -23,6 +23,8 @@ from celery_retrykit.text import one_line
 
 #: The longest wait on an ETA when a long wait cannot be parked.
 _HOP = 30.0
+#: An idle dispatcher looks at each store at least this often. It is told of a job that is due sooner.
+LONGEST_POLL = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +122,8 @@ def park(runtime: Runtime, store: ParkingStore, outgoing: Outgoing) -> None:
     # A write that hangs may still happen, beside the copy that the next store takes. A ping that hangs is harmless.
     store.ping()
     store.park(outgoing.described(runtime), outgoing.wait)
+    if outgoing.wait < LONGEST_POLL and (wake := runtime.wakers.get(store)):
+        wake()
     drop_if_revoked(runtime, outgoing.envelope)
 
 

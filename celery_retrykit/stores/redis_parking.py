@@ -64,7 +64,7 @@ class RedisParking:
             replies := self._run(scripts.LEASE, limit, seconds, most_bytes, self.scope.environment), bytes
         ):
             self._next_in, replies = float(replies), []
-        return [self._job(*reply) for reply in replies]
+        return [self._taken(reply) for reply in replies]
 
     def rest(self, poll: float) -> float:
         return min(self._next_in, poll)
@@ -90,7 +90,7 @@ class RedisParking:
 
     def claim(self, key: str, seconds: float) -> Parked | None:
         reply = self._run(scripts.CLAIM, key, seconds)
-        return self._job(*reply) if reply else None
+        return self._taken(reply) if reply else None
 
     def release(self, jobs: Sequence[Parked], wait: float) -> None:
         self._run(scripts.RELEASE, wait, *_pairs(jobs))
@@ -174,11 +174,16 @@ class RedisParking:
     def about_of(self, job: Parked) -> str:
         return job.about.dump(self.scope.keyring) if job.about else ""
 
+    def _taken(self, text: bytes) -> Parked:
+        due, key_size, label_size, rest = text.split(b" ", 3)
+        label, message = int(key_size), int(key_size) + int(label_size)
+        return self._job(rest[:label], due, rest[label:message], rest[message:])
+
     def _job(
         self, key: bytes, due: bytes | float, label: bytes, message: bytes = b"", about: bytes = b""
     ) -> Parked:
         try:
-            fields = dict(json.loads(label[32:]))
+            fields = dict(json.loads(label[32:].decode()))
         except (ValueError, TypeError):  # a damaged label must not hold up the rest of its batch
             fields = {}
         return Parked(

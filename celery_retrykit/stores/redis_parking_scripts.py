@@ -25,8 +25,8 @@ LUA_PARKING = (
 local due, leased, names, labels, messages, held, lanes, abouts, terms = unpack(KEYS, 1, 9)
 -- A job's entry in `lanes`: 8 characters of lane, 19 of due time, then its key. The first release keeps no entries,
 -- and changes `due` behind their back, so they are only hints.
-local function entry(key, at)
-  local lane = string.match(redis.call('HGET', labels, key) or '', '"lane": "(%x+)"')
+local function entry(key, at, label)
+  local lane = string.match(label or redis.call('HGET', labels, key) or '', '"lane": "(%x+)"')
   return lane and lane .. string.format('%019.6f', math.max(tonumber(at), 0)) .. key
 end
 local function stop_waiting(key)
@@ -61,14 +61,40 @@ local function park(key, label, message, wait, about)
   redis.call('ZREM', held, key)
   wait_until(key, now + wait)
 end
-local function take(key, score, seconds)
-  stop_waiting(key)
-  redis.call('ZREM', leased, key)  -- after a removal, a full Redis lets the script go on
-  redis.call('ZADD', leased, num(now + seconds), key)
-  return {key, score, redis.call('HGET', labels, key) or '', redis.call('HGET', messages, key) or ''}
-end
 local function current(key, token)
   return string.sub(redis.call('HGET', labels, key) or '', 1, 32) == token
+end
+"""
+)
+# A command for many jobs takes a fraction of the time that one for each does.
+_IN_BULK = (
+    LUA_PARKING
+    + """
+local function for_all(command, key, arguments)
+  local replies = {}
+  for first = 1, #arguments, 1000 do  -- Lua unpacks no more than 8,000 values
+    local reply = redis.call(command, key, unpack(arguments, first, math.min(first + 999, #arguments)))
+    if type(reply) == 'table' then
+      for i = 1, #reply do replies[first + i - 1] = reply[i] end
+    end
+  end
+  return replies
+end
+local jobs = {}
+-- Each is {key, due time, label, any entry in `lanes`}. It joins `jobs` as one text, which is quick to read.
+local function take(chosen, seconds)
+  local keys, entries, leases, ends = {}, {}, {}, num(now + seconds)
+  for i, job in ipairs(chosen) do
+    keys[i], leases[2 * i - 1], leases[2 * i] = job[1], ends, job[1]
+    entries[#entries + 1] = job[4]
+  end
+  for_all('ZREM', due, keys)  -- after a removal, a full Redis lets the script go on
+  for_all('ZREM', lanes, entries)
+  for_all('ZADD', leased, leases)
+  for i, message in ipairs(for_all('HMGET', messages, keys)) do
+    local key, at, label = unpack(chosen[i])
+    jobs[#jobs + 1] = at .. ' ' .. #key .. ' ' .. #label .. ' ' .. key .. label .. (message or '')
+  end
 end
 """
 )
@@ -88,23 +114,41 @@ SWEEP = (
     + "for _, key in ipairs(ARGV) do if not redis.call('ZSCORE', names, key) then describe(key) end end"
 )
 LEASE = (
-    LUA_PARKING
+    _IN_BULK
     + """
 local limit, seconds, room = tonumber(ARGV[1]), ARGV[2], tonumber(ARGV[3])
-local jobs, is_full = {}, false
-local function is_ours(key)
-  local name = string.match(redis.call('HGET', labels, key) or '', '"environment": "([^"]*)"')
-  return not name or name == ARGV[4]
-end
-local function offer(key, score)
-  if is_full or not is_ours(key) then return end
+local chosen, count, is_full = {}, 0, false
+local function offer(key, at, label, hint)
+  local _, start = string.find(label, '"environment": "', 1, true)
+  if start and string.match(label, '^[^"]*', start + 1) ~= ARGV[4] then return end
   room = room - redis.call('HSTRLEN', messages, key)
-  if room >= 0 or #jobs == 0 then jobs[#jobs + 1] = take(key, score, seconds) end
-  is_full = room <= 0 or #jobs == limit
+  if room >= 0 or count == 0 then
+    chosen[#chosen + 1], count = {key, at, label, hint}, count + 1
+  end
+  is_full = room <= 0 or count == limit
 end
 local function longest_due(set, most)
-  local found = redis.call('ZRANGEBYSCORE', set, '-inf', num(now), 'WITHSCORES', 'LIMIT', 0, most)
-  for i = 1, #found, 2 do offer(found[i], found[i + 1]) end
+  local found = is_full and {} or redis.call('ZRANGEBYSCORE', set, '-inf', num(now), 'WITHSCORES', 'LIMIT', 0, most)
+  for i = 1, #found, 2 do
+    if is_full then break end
+    local label = redis.call('HGET', labels, found[i]) or ''
+    offer(found[i], found[i + 1], label, set == due and entry(found[i], found[i + 1], label) or nil)
+  end
+end
+local function first_in(lane, most)
+  local last = '(' .. lane .. string.format('%019.6f', now) .. '~'
+  local hints, keys, stale = redis.call('ZRANGEBYLEX', lanes, '[' .. lane, last, 'LIMIT', 0, most), {}, {}
+  for i, hint in ipairs(hints) do keys[i] = string.sub(hint, 28) end
+  local times, found, own = for_all('ZMSCORE', due, keys), for_all('HMGET', labels, keys), '"lane": "' .. lane
+  for i, hint in ipairs(hints) do
+    local is_true = times[i] and math.max(tonumber(times[i]), 0) == tonumber(string.sub(hint, 9, 27))
+    if not (is_true and string.find(found[i] or '', own, 1, true)) then
+      stale[#stale + 1] = hint
+    elseif not is_full then
+      offer(keys[i], times[i], found[i], hint)
+    end
+  end
+  for_all('ZREM', lanes, stale)
 end
 -- The due entries of each lane that has any. The set leads from one lane straight to the next.
 local function due_lanes()
@@ -123,15 +167,12 @@ local turns = due_lanes()
 local share, first = math.ceil(limit / math.max(#turns, 1)), tonumber(clock[2])
 for turn = 1, #turns do
   if is_full then break end
-  local lane = turns[(first + turn) % #turns + 1]
-  local last = '(' .. lane .. string.format('%019.6f', now) .. '~'
-  for _, hint in ipairs(redis.call('ZRANGEBYLEX', lanes, '[' .. lane, last, 'LIMIT', 0, share)) do
-    local key = string.sub(hint, 28)
-    local at = redis.call('ZSCORE', due, key)
-    if at and entry(key, at) == hint then offer(key, at) else redis.call('ZREM', lanes, hint) end
-  end
+  first_in(turns[(first + turn) % #turns + 1], share)
 end
-longest_due(due, limit - #jobs)
+take(chosen, seconds)
+chosen = {}
+longest_due(due, limit - count)
+take(chosen, seconds)
 if #jobs > 0 then return jobs end
 local soonest = redis.call('ZRANGE', due, 0, 0, 'WITHSCORES')[2]
 local rest = (soonest or now + 60) - now
@@ -139,11 +180,14 @@ return num(rest > 0 and rest or 60)  -- one that is due already is another envir
 """
 )
 CLAIM = (
-    LUA_PARKING
+    _IN_BULK
     + """
-local score, lease = redis.call('ZSCORE', due, ARGV[1]), redis.call('ZSCORE', leased, ARGV[1])
-if lease and tonumber(lease) <= now then score = lease end
-return score and take(ARGV[1], score, ARGV[2])
+local key, label = ARGV[1], redis.call('HGET', labels, ARGV[1]) or ''
+local at, lease = redis.call('ZSCORE', due, key), redis.call('ZSCORE', leased, key)
+local hint = at and entry(key, at, label) or nil
+if lease and tonumber(lease) <= now then at = lease end
+if at then take({{key, at, label, hint}}, ARGV[2]) end
+return jobs[1]
 """
 )
 RELEASE = (
@@ -157,16 +201,23 @@ end
 """
 )
 REMOVE = (
-    LUA_PARKING
+    _IN_BULK
     + """
-for i = 1, #ARGV, 2 do
-  if current(ARGV[i], ARGV[i + 1]) then
-    stop_waiting(ARGV[i])
-    for _, set in ipairs({leased, names, held}) do redis.call('ZREM', set, ARGV[i]) end
-    describe(ARGV[i])
-    redis.call('HDEL', labels, ARGV[i])
-    redis.call('HDEL', messages, ARGV[i])
+local given, keys, entries, members = {}, {}, {}, {}
+for i = 1, #ARGV / 2 do given[i] = ARGV[2 * i - 1] end
+local times = for_all('ZMSCORE', due, given)
+for i, label in ipairs(for_all('HMGET', labels, given)) do
+  if label and string.sub(label, 1, 32) == ARGV[2 * i] then
+    keys[#keys + 1] = given[i]
+    entries[#entries + 1] = times[i] and entry(given[i], times[i], label) or nil
   end
 end
+for i, about in ipairs(for_all('HMGET', abouts, keys)) do
+  each_term(keys[i], about, function(member) members[#members + 1] = member end)
+end
+for_all('ZREM', lanes, entries)
+for_all('ZREM', terms, members)
+for _, set in ipairs({due, leased, names, held}) do for_all('ZREM', set, keys) end
+for _, hash in ipairs({abouts, labels, messages}) do for_all('HDEL', hash, keys) end
 """
 )
