@@ -25,7 +25,6 @@ from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.policy.listeners import RetryListener
 from celery_retrykit.policy.retry_policy import RetryContext
 from celery_retrykit.runtime import Runtime
-from celery_retrykit.stores.failures import RowFilter, Status
 from celery_retrykit.stores.trends import LAST_ATTEMPT
 
 _FOLDER = "PROMETHEUS_MULTIPROC_DIR"
@@ -118,9 +117,7 @@ class Endpoint(Collector):
             if others := counts[None, state] - sum(counts[name, state] for name in known):
                 states.add_metric(("other", state), others)
         runtime = self.runtime
-        failed = (
-            runtime.failures.groups(RowFilter(statuses=(Status.FAILED,)), False) if runtime.failures else []
-        )
+        failed = runtime.failures.failed_causes(None) if runtime.failures else []
         braked = list(paused_batches(runtime)) if runtime.failures else []
         return [
             GaugeMetricFamily(

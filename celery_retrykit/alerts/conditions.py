@@ -42,12 +42,12 @@ def incidents(runtime: Runtime) -> Iterator[Condition]:
         message = redactor_for(runtime, row).text(row.exception_message)
         return f"{row.task_name}, {row.exception_type}", f"{row.exception_type}: {message}"
 
-    groups = store.groups(
-        RowFilter(statuses=(Status.FAILED, Status.REQUEUED), environment=runtime.scope.environment), False
+    # The requeued are asked for twice, since a job may pass either way between one question and the next.
+    requeued = partial(
+        store.groups, RowFilter(statuses=(Status.REQUEUED,), environment=runtime.scope.environment), False
     )
-    for fingerprint, group in {
-        g.fingerprint: g for g in sorted(groups, key=lambda g: g.status == Status.FAILED)
-    }.items():
+    before, failed, after = requeued(), store.failed_causes(runtime.scope.environment), requeued()
+    for fingerprint, group in {g.fingerprint: g for g in (*before, *after, *failed)}.items():
         is_failed, is_growing = group.status == Status.FAILED, now - group.last.timestamp() < QUIET_FOR
         is_ripe = is_failed and (not is_growing or now - group.first.timestamp() > AT_LAST)
         yield Condition(

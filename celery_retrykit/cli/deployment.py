@@ -8,7 +8,7 @@ from dataclasses import asdict
 import click
 from celery import Celery
 
-from celery_retrykit.background import duties
+from celery_retrykit import background
 from celery_retrykit.checks import problems
 from celery_retrykit.cli.output import json_option, say, say_json, say_table
 from celery_retrykit.coverage import Coverage, coverage
@@ -16,7 +16,7 @@ from celery_retrykit.doctor import examine
 from celery_retrykit.jobs.presence import Presence
 from celery_retrykit.operations import readiness
 from celery_retrykit.runtime import get_runtime
-from celery_retrykit.ticker import Ticker, stop
+from celery_retrykit.ticker import stop
 from celery_retrykit.worker import patches
 
 
@@ -103,7 +103,7 @@ def dispatch(app: Celery) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: interrupted.set())
     presence = Presence(runtime)
-    tickers = [Ticker(runtime, group) for group in duties(runtime, presence)]
+    tickers = background.tickers(runtime, presence)
     for ticker in tickers:
         ticker.start()
     say("Dispatching parked and requeued jobs.")

@@ -193,6 +193,11 @@ class FailureStore(Protocol):
     def groups(self, where: RowFilter, by_part: bool) -> list[Group]:
         """Of the rows that it admits. `where` has no `task` and no `error`."""
 
+    def failed_causes(self, environment: str | None) -> list[Group]:
+        """The `groups` of all failed rows, or of those that an environment may act on.
+
+        With very many, it may still count rows that were dealt with in the last minutes."""
+
     def newest(self, where: RowFilter) -> Row | None: ...
 
     def unsent(self, now: float, limit: int) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import datetime
 
-from celery_retrykit.stores.failures import Group, Row, RowFilter, grouped
+from celery_retrykit.stores.failures import Group, Row, RowFilter, Status, grouped
 
 
 class MemoryFailures:
@@ -35,6 +35,9 @@ class MemoryFailures:
 
     def groups(self, where: RowFilter, by_part: bool) -> list[Group]:
         return grouped(self.find(where), by_part)
+
+    def failed_causes(self, environment: str | None) -> list[Group]:
+        return self.groups(RowFilter(statuses=(Status.FAILED,), environment=environment), False)
 
     def newest(self, where: RowFilter) -> Row | None:
         return next(self.find(where), None)

@@ -133,6 +133,9 @@ class RedisFailures:
     def groups(self, where: RowFilter, by_part: bool) -> list[Group]:
         return grouped(self.find(where), by_part)
 
+    def failed_causes(self, environment: str | None) -> list[Group]:
+        return self.groups(RowFilter(statuses=(Status.FAILED,), environment=environment), False)
+
     def newest(self, where: RowFilter) -> Row | None:
         return next(self.find(where), None)
 

@@ -26,9 +26,12 @@ _MOST_SHOWN, _MOST_WATCHES = 5, 20
 
 def view(site: admin.AdminSite, request: HttpRequest) -> HttpResponse:
     pages.require(request)
-    runtime, causes = get_runtime(), incidents.causes()
-    shown = incidents.described(causes[:_MOST_SHOWN])
-    troubles = pages.obstacles(cause.example.queue for cause in shown if cause.example)
+    runtime, count = get_runtime(), incidents.counted()
+    shown, others = (
+        incidents.described(count.causes[:_MOST_SHOWN], bool(count.at)),
+        count.causes[_MOST_SHOWN:],
+    )
+    troubles = pages.obstacles(cause.example.queue for cause in shown)
     context: dict[str, Any] = {}
     with pages.reaching("the waiting jobs", troubles):
         backlog = context["backlog"] = measure_backlog(runtime)
@@ -44,9 +47,10 @@ def view(site: admin.AdminSite, request: HttpRequest) -> HttpResponse:
         "overview",
         "Overview",
         troubles=troubles,
-        failed=sum(cause.count for cause in causes),
+        failed=sum(cause.count for cause in shown) + sum(cause.count for cause in others),
+        counted_at=count.at,
         causes=shown,
-        more_causes=len(causes[_MOST_SHOWN:]),
+        more_causes=len(others),
         batches=unfinished,
         pauses=paused,
         watches=watches[:_MOST_WATCHES],

@@ -16,6 +16,7 @@ from django_retrykit.alerts import Alerts
 from django_retrykit.models import FailedJob
 from django_retrykit.stores.activity import DatabaseActivity
 from django_retrykit.stores.batches import DatabaseBatches
+from django_retrykit.stores.census import Census
 from django_retrykit.stores.controls import DatabaseControls
 from django_retrykit.stores.counters import DatabaseCounters
 from django_retrykit.stores.detached import Detached
@@ -59,6 +60,7 @@ class DjangoDatabase:
     def duties(self) -> dict[str, Callable[[], float]]:
         return {
             "statistics": self.statistics.flush,
+            "the census": Census(self.alias).take,
             "unique keys": self._own_keys.prune,
             "task results": self._own_records.prune,
             "old actions": self._own_activity.prune,

@@ -20,6 +20,7 @@ _LONGER_DEADLINES = {
     "unsettled": 30.0,
     "create": 60.0,
     "groups": 30.0,
+    "failed_causes": 30.0,
 }
 
 

@@ -13,10 +13,11 @@ from django.utils import timezone
 
 from celery_retrykit.log import warn_rarely
 from celery_retrykit.settings import get_settings
-from celery_retrykit.stores.failures import Group, Row, RowFilter
+from celery_retrykit.stores.failures import Group, Row, RowFilter, Status
 from celery_retrykit.stores.index import DIGITS
 from celery_retrykit.stores.scope import Scope
 from django_retrykit.models import FailedJob, FailedJobQuerySet, MessagePart, RowTerm
+from django_retrykit.stores.census import Census
 from django_retrykit.stores.statistics import Statistics
 from django_retrykit.stores.terms import sweep
 
@@ -185,6 +186,22 @@ class DatabaseFailures:
                 from_database(g["last"]),
             )
             for g in alike.annotate(jobs=Count("*"), first=Min("failed_at"), last=Max("failed_at"))
+        ]
+
+    def failed_causes(self, environment: str | None) -> list[Group]:
+        if not (census := Census(self.alias)).is_in_use():
+            return self.groups(RowFilter(statuses=(Status.FAILED,), environment=environment), False)
+        return [
+            Group(
+                c.fingerprint,
+                Status.FAILED,
+                None,
+                c.count,
+                from_database(c.first_seen),
+                from_database(c.last_seen),
+            )
+            for c in census.read().causes
+            if environment is None or c.environment in (None, environment)
         ]
 
     def newest(self, where: RowFilter) -> Row | None:

@@ -1,0 +1,120 @@
+"""With more failed rows than a page can count, a dispatcher counts them, and a reader adds the failures since.
+
+Counters kept at each write would be exact, but an earlier release, and a project's own queries, would pass them by.
+"""
+
+import json
+import time
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+
+from django.utils import timezone
+from pydantic import TypeAdapter
+
+from celery_retrykit.stores.controls import Controls
+from celery_retrykit.stores.scope import PLAIN
+from django_retrykit.stores.causes import Cause, count_causes, failed_rows, largest_first, look_into
+from django_retrykit.stores.controls import DatabaseControls
+
+CENSUS_FORMAT = 1
+#: Up to so many failed rows, there is no census.
+FEW_ROWS = 20_000
+#: A cause with no more rows than this is counted anew by a page that shows it.
+SMALL_CAUSE = 200
+
+_KIND, _NAME = "census", str(CENSUS_FORMAT)
+_EVERY, _REST_FACTOR, _LONGEST = 30.0, 10, 900.0
+#: A row is committed within this long of its time.
+_SETTLED = timedelta(seconds=5)
+_AT_ONCE, _MOST_LARGE = 50, 200
+
+
+@dataclass
+class Counted:
+    #: Largest first. Those that have their parts are the large ones of a census.
+    causes: list[Cause]
+    #: The time of the census. None if all was counted just now.
+    at: datetime | None = None
+
+
+_COUNTED = TypeAdapter(Counted)
+
+
+class Census:
+    def __init__(self, alias: str) -> None:
+        self.rows, self.store = failed_rows(alias), DatabaseControls(alias)
+
+    def is_in_use(self) -> bool:
+        return self._has_many() and self._stored() is not None
+
+    def read(self) -> Counted:
+        if not (stored := self._stored()) or not self._has_many():
+            return Counted(count_causes(self.rows))
+        census = _COUNTED.validate_json(stored[1])
+        causes = {cause.fingerprint: cause for cause in self._not_emptied(census.causes)}
+        since = self.rows.filter(failed_at__gte=census.at)
+        news = count_causes(since)
+        look_into(since, news[:_MOST_LARGE], with_parts=False)
+        for new in news:
+            if old := causes.get(new.fingerprint):
+                new = replace(new, count=old.count + new.count, first_seen=old.first_seen, parts=old.parts)
+            causes[new.fingerprint] = new
+        return Counted(largest_first(list(causes.values())), census.at)
+
+    def take(self) -> float:
+        """The dispatcher's duty. One at a time does it, for a tenth of the time at most."""
+        if not self._has_many():
+            if stored := self._stored():
+                self.store.write(_KIND, _NAME, stored[0], None)
+        elif turn := Controls(self.store, PLAIN).take_turn(_KIND, _LONGEST):
+            started = time.monotonic()
+            try:
+                self._count()
+            finally:
+                turn.last_for(max(_EVERY - 1, _REST_FACTOR * (time.monotonic() - started)))
+        return _EVERY
+
+    def _count(self) -> None:
+        at = timezone.now() - _SETTLED
+        rows = self.rows.filter(failed_at__lt=at)
+        causes = count_causes(rows)
+        large = [cause for cause in causes[:_MOST_LARGE] if cause.count > SMALL_CAUSE]
+        for cause in large:
+            look_into(rows, [cause])
+        for start in range(len(large), len(causes), _AT_ONCE):
+            look_into(rows, causes[start : start + _AT_ONCE], with_parts=False)
+        fields = _COUNTED.dump_python(Counted(causes, at), mode="json", exclude_defaults=True)
+        data = json.dumps({"v": CENSUS_FORMAT, **fields}, separators=(",", ":"))
+        self.store.write(_KIND, _NAME, stored[0] if (stored := self._stored()) else 0, data)
+
+    def _not_emptied(self, causes: list[Cause]) -> list[Cause]:
+        """Whoever has just requeued or discarded a large cause, or a part of one, sees it go."""
+        keys = {
+            key for cause in causes if cause.parts for key in (cause.newest, *(p.newest for p in cause.parts))
+        }
+        rows = self.rows.model.objects.using(self.rows.db).filter(pk__in=keys).order_by()
+        found = {pk: rest for pk, *rest in rows.values_list("pk", "status", "fingerprint", "part")}
+
+        def newest(cause: Cause, key: int | None, **alike: str | None) -> int | None:
+            if key in found and found[key][:2] == ["failed", cause.fingerprint]:
+                return key
+            others = self.rows.filter(fingerprint=cause.fingerprint, **alike).order_by("-failed_at")
+            return others.values_list("pk", flat=True).first()
+
+        for cause in (cause for cause in causes if cause.parts):
+            cause.newest, parts, cause.parts = newest(cause, cause.newest), cause.parts, []
+            for part in (part for part in parts if cause.newest and part.newest in found):
+                if key := newest(cause, part.newest, part=found[part.newest][2]):
+                    cause.parts.append(replace(part, newest=key))
+                else:
+                    cause.count -= part.count
+        return [cause for cause in causes if cause.newest and cause.count]
+
+    def _has_many(self) -> bool:
+        return self.rows[FEW_ROWS:].exists()
+
+    def _stored(self) -> tuple[int, str] | None:
+        """Each format has a record of its own, so that two releases can keep theirs."""
+        return next(
+            ((revision, data) for _, name, revision, data in self.store.read([_KIND]) if name == _NAME), None
+        )
