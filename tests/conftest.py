@@ -7,6 +7,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import servers, sharing
+from tests.support.cluster import Cluster
+from tests.support.sentinel import Watched
 from tests.support.site import Site, sqlite
 
 settings.register_profile(
@@ -61,6 +63,18 @@ def redis_server():
 
 
 @pytest.fixture(scope="session")
+def watched_redis():
+    with Watched() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def redis_cluster():
+    with Cluster() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
 def make_site(request, tmp_path_factory):
     """make_site(broker, database, **options) gives a Site on the shared servers, to be entered."""
 
@@ -84,6 +98,15 @@ def make_site(request, tmp_path_factory):
         elif database == "sqlite":
             database = sqlite(folder) | {"ATOMIC_REQUESTS": True}
             shutil.copy(migrated("sqlite"), database["NAME"])
+        if broker == "sentinel":
+            watched = request.getfixturevalue("watched_redis")
+            options["conf"] = {"broker_transport_options": watched.options, **options.get("conf", {})}
+            broker, options["backend"] = watched.url, request.getfixturevalue("redis_server").url
+        if broker == "cluster":  # for retrykit's keys, since kombu cannot use one as the broker
+            address = {"REDIS_URL": request.getfixturevalue("redis_cluster").url}
+            broker, options["retrykit"] = "redis", address | options.get("retrykit", {})
+        if broker == "delayed":
+            broker, options["queues"], options["is_quorum"] = "rabbitmq", [], True
         if broker == "sqs":
             conf = options.get("conf", {})
             transport = servers.Moto.options(**conf.get("broker_transport_options", {}))

@@ -21,7 +21,8 @@ LEFT_OUT = [
     "--deselect=tests/admin/test_incident.py::test_flood",
 ]
 # What CI has no time to run three times. The quick tests of those folders stay.
-SHORT = "not (slow and (admin or steering or privacy)) and not (quorum or mariadb or (test_main_job and sqs))"
+SHORT = "not (slow and (admin or steering or privacy)) and not (quorum or mariadb or outbox_on_each)"
+SHORT += " and not (test_main_job and (sqs or sentinel or cluster))"
 ON_A_POOL = [
     "tests/worker/test_protected.py",
     "tests/worker/test_main_job.py",

@@ -39,6 +39,11 @@ def build(site):
     app.conf.update(site.get("conf", {}))
     if "queues" in site:
         app.conf.task_queues = [Queue(site["queue"]), *(queue_of(**queue) for queue in site["queues"])]
+    if site.get("is_quorum"):  # Celery's delayed delivery wants a topic exchange
+        app.conf.update(task_default_exchange_type="topic", task_default_queue_type="quorum")
+        app.conf.task_queues[0] = queue_of(site["queue"], site["queue"], key=site["queue"])
+        for queue in app.conf.task_queues:
+            queue.queue_arguments = {"x-queue-type": "quorum"}
     if not site.get("database"):
         app.conf.retrykit = site.get("retrykit", {})
     return app

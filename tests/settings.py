@@ -23,7 +23,7 @@ INSTALLED_APPS = [
         f"django.contrib.{app}"
         for app in ("admin", "auth", "contenttypes", "sessions", "messages", "staticfiles")
     ),
-    "django_retrykit",
+    *["django_retrykit"] * (not SITE.get("is_stock")),
     *SITE.get("apps", ()),
 ]
 MIDDLEWARE = [

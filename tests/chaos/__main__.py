@@ -20,9 +20,10 @@ from tests.chaos import verdict
 from tests.chaos.faults import Faults
 from tests.support import ledger, servers
 from tests.support.cluster import Cluster
+from tests.support.sentinel import Watched
 from tests.support.site import Site
 
-KINDS = ["unguarded"] * 4 + ["plain"] * 3 + ["breaker", "budget", "concurrency", "idempotency"]
+KINDS = ["unguarded"] * 4 + ["plain"] * 3 + ["breaker", "budget", "concurrency", "idempotency", "rate"]
 SAFEGUARDS = ("late-ack", "atomic-fetch", "crash-count", "own-queue", "start-marks", "outbox")
 QUEUES = [
     {"name": "orders", "exchange": "shop", "key": "order.#"},
@@ -33,16 +34,19 @@ SETUPS = {
     "redis": (None, servers.Redis, {"visibility_timeout": 5}),
     "rabbitmq": (servers.RabbitMQ, servers.Redis, {"confirm_publish": True}),
     "sqs": (servers.Moto, servers.Redis, servers.Moto.options(visibility_timeout=15)),
+    "quorum": (servers.RabbitMQ, servers.Redis, {"confirm_publish": True}),
+    "sentinel": (None, Watched, {"visibility_timeout": 5, **Watched.options}),
     "cluster": (servers.Redis, Cluster, {"visibility_timeout": 5}),
 }
 _THROUGH_THE_EXCHANGE = _SCHEDULED = 0.1
+_MOST_FAULTS = 100
 
 
 class Chaos:
     def __init__(self, site, broker, database, redis, options):
         self.site, self.options, self.rng = site, options, random.Random(options.seed)
         self.faults = Faults(site, self.rng, broker, database, redis)
-        self.sent, self.jobs = 0, set()
+        self.sent, self.jobs, self.progress = 0, set(), verdict.Progress(site)
 
     def send(self, count):
         for number in range(self.sent, min(self.sent + count, self.options.jobs)):
@@ -63,9 +67,11 @@ class Chaos:
         for name in cycle(names):
             if self.sent == self.options.jobs:
                 break
-            self.send(min(self.options.jobs // len(names) + 1, 250))
-            self.wait_until(lambda: len(self.jobs - verdict.accounted(self.site)) <= 250, patience=5)
+            self.send(min(self.options.jobs // len(names) + 1, max(250, self.options.jobs // _MOST_FAULTS)))
+            self.wait_until(lambda: len(self.jobs - self.progress.accounted()) <= 250, patience=5)
             self.faults.strike(name)
+            if len(self.faults.struck) % 20 == 0:
+                print(f"  {self.sent:,} sent", flush=True)
         self.faults.producer.kill()
         connection.close()
         self.jobs |= verdict.committed(self.site)
@@ -73,7 +79,7 @@ class Chaos:
         return verdict.report(self.site, self.jobs, self.faults)
 
     def is_over(self):
-        return self.jobs <= verdict.accounted(self.site) and not verdict.held_keys()
+        return self.jobs <= self.progress.accounted() and not verdict.held_keys()
 
     def wait_until(self, condition, patience):
         """Or until no job has run for `patience` seconds."""
@@ -84,7 +90,7 @@ class Chaos:
             connection.close()
             if condition():
                 return
-            if runs != (runs := verdict.runs(self.site, with_orders=not self.faults.producer.alive())):
+            if runs != (runs := self.progress.runs(with_orders=not self.faults.producer.alive())):
                 since = time.monotonic()
 
 
@@ -93,13 +99,15 @@ def on_broker(name, options):
     broker_class, store_class, transport = SETUPS[name]
     with store_class() as redis, servers.PostgreSQL() as database:
         with broker_class() if broker_class else nullcontext(redis) as broker:
-            settings = {"PARK_AFTER": "200ms", "REDIS_URL": redis.url, "PROTECT": True}
+            settings = {"PARK_AFTER": "200ms", "PROTECT": True}
+            settings |= {} if redis is broker else {"REDIS_URL": redis.url}
             settings["OUTBOX"] = ["chaos.order"] * (options.without != "outbox")
             more = {
                 "conf": {"broker_transport_options": transport},
                 "tasks": ["tests.chaos.tasks"],
                 "queues": QUEUES,
                 "without": options.without,
+                "is_quorum": name == "quorum",
             }
             with Site(ledger.folder(), broker.url, None, database.database(), settings, **more) as site:
                 return Chaos(site, broker, database, redis, options).run()

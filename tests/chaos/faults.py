@@ -13,6 +13,7 @@ from django.db import connection
 from tests.chaos.producer import FIRST_ORDER, ORDERS
 from tests.support import ledger, servers
 from tests.support.cluster import Cluster
+from tests.support.sentinel import Watched
 
 _SICK_FOR = 4.0
 _HEALTHY_JOBS = 20
@@ -40,9 +41,14 @@ class Faults:
         self.repeating = {
             "kill a child": self._kill_a_child,
             "kill a worker": partial(self._replace_a_worker, lambda worker: worker.kill()),
-            "restart the broker": partial(self._restart, broker),
-            "freeze the broker": partial(self._sicken, broker.frozen),
         }
+        if isinstance(
+            broker, Watched
+        ):  # a primary that is frozen is replaced, and what it takes then is lost
+            self.repeating["fail the broker over"] = broker.fail_over
+        else:
+            self.repeating["restart the broker"] = partial(self._restart, broker)
+            self.repeating["freeze the broker"] = partial(self._sicken, broker.frozen)
         self.harmless = {
             "kill a producer": self._kill_producers,
             "stop a worker": partial(self._replace_a_worker, lambda worker: worker.stop()),

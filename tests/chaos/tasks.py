@@ -25,6 +25,7 @@ GUARDS = {
     "budget": {"budget": {"ratio": 0.5, "min_per_second": 5}},
     "concurrency": {"concurrency": {"limit": 2, "key": lambda number, seed: number % 10}},
     "idempotency": {"idempotency": True},
+    "rate": {"rate": {"limit": "100/s", "burst": 10}},
 }
 WEIGHTS = {"succeed": 620, "fail": 340, "snooze": 20, "give up": 10, "kill": 5, "exit": 5}
 

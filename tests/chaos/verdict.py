@@ -17,18 +17,29 @@ def successes(site):
     return Counter(_job(entry) for entry in ledger.read(site.queue) if entry["event"] == "succeeded")
 
 
-def accounted(site):
-    return {(int(row.task_id), row.queue) for row in _rows(site) if row.status == "failed"} | set(
-        successes(site)
-    )
+class Progress:
+    """Reads only what the ledger has gained, since a long run asks often."""
+
+    def __init__(self, site):
+        self.site, self._read, self._succeeded, self._entries = site, 0, set(), Counter()
+
+    def accounted(self):
+        self._catch_up()
+        failed = _rows().filter(status="failed").values_list("task_id", "queue")
+        return {(int(task_id), queue) for task_id, queue in failed} | self._succeeded
+
+    def runs(self, with_orders):
+        self._catch_up()
+        return self._entries.total() if with_orders else self._entries[False]
+
+    def _catch_up(self):
+        entries, self._read = ledger.read_from(self.site.queue, self._read)
+        self._succeeded.update(_job(entry) for entry in entries if entry["event"] == "succeeded")
+        self._entries.update(entry["job"] >= FIRST_ORDER for entry in entries)
 
 
-def _rows(site):
-    return [row for row in site.rows() if not row.task_name.startswith("chaos.unique")]
-
-
-def runs(site, with_orders):
-    return sum(with_orders or entry["job"] < FIRST_ORDER for entry in ledger.read(site.queue))
+def _rows():
+    return apps.get_model("django_retrykit.FailedJob").objects.exclude(task_name__startswith="chaos.unique")
 
 
 def committed(site):
@@ -77,9 +88,13 @@ def _job(entry):
 
 def report(site, jobs, faults):
     """Print the verdict, and return whether all is well."""
-    lost, too_often, succeeded = jobs - accounted(site), overrun(site, faults.struck), successes(site)
+    lost, too_often, succeeded = (
+        jobs - Progress(site).accounted(),
+        overrun(site, faults.struck),
+        successes(site),
+    )
     print(f"  {len(faults.struck)} faults: {dict(Counter(fault.name for fault in faults.struck))}")
-    reasons = dict(Counter(row.reason for row in _rows(site)))
+    reasons = dict(Counter(_rows().values_list("reason", flat=True)))
     print(f"  {len(jobs):,} jobs: {len(succeeded):,} succeeded; rows: {reasons}")
     print(f"  of which from the producers' transactions: {len(committed(site)):,}")
     print(f"  succeeded more than once: {sum(count > 1 for count in succeeded.values())}")

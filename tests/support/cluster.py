@@ -78,15 +78,8 @@ class Cluster(ExitStack):
             node.ask("SETSLOT", slot, "NODE", target.id)
 
     def fail_over(self, key):
-        """Kill its primary, once the replica has all that it has. Returns that node."""
+        """Kill its primary, and return that node."""
         primary = self.primary_of(key)
-        primary.client.execute_command("CLIENT PAUSE", 5000, "WRITE")
-
-        def is_copied():
-            info = primary.client.info("replication")
-            return info["slave0"]["offset"] == info["master_repl_offset"]
-
-        until(is_copied)
-        primary.kill()
+        primary.kill_once_copied()
         until(lambda: self.primary_of(key) is not primary, 60)
         return primary

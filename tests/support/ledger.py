@@ -16,8 +16,17 @@ def write(key, **facts):
 
 
 def read(key):
-    path = folder() / key
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    return read_from(key, 0)[0]
+
+
+def read_from(key, start):
+    """The whole lines after that many bytes, and where they end."""
+    if not (path := folder() / key).exists():
+        return [], start
+    with open(path, "rb") as file:
+        file.seek(start)
+        lines = file.read().split(b"\n")[:-1]
+    return list(map(json.loads, lines)), start + sum(map(len, lines)) + len(lines)
 
 
 def count(key):

@@ -129,6 +129,17 @@ class Redis(Server):
     def ping(self):
         self.client.ping()
 
+    def kill_once_copied(self):
+        """Kill a primary when its replica has all that it has. No client can save a write that it lacks."""
+        self.client.execute_command("CLIENT PAUSE", 5000, "WRITE")
+
+        def is_copied():
+            info = self.client.info("replication")
+            return info["slave0"]["offset"] == info["master_repl_offset"]
+
+        until(is_copied)
+        self.kill()
+
     @contextmanager
     def full(self):
         self.client.config_set("maxmemory", 1)
@@ -145,21 +156,6 @@ class Redis(Server):
             yield
         finally:
             self.client.replicaof("NO", "ONE")
-
-
-class Sentinel(Redis):
-    def __init__(self, master):
-        super().__init__()
-        self.master = master
-
-    def prepare(self):
-        (self.folder / "conf").write_text(
-            f"bind 127.0.0.1\nport {self.port}\nsentinel monitor main 127.0.0.1 {self.master.port} 1\n"
-            "sentinel down-after-milliseconds main 1000\n"
-        )
-
-    def command(self):
-        return [super().command()[0], str(self.folder / "conf"), "--sentinel"]
 
 
 class Moto(Server):

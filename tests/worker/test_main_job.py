@@ -15,7 +15,7 @@ from tests.support import ledger
 SETTINGS = {"POLICIES": {"two": {"max_attempts": 2, "backoff": "100ms"}}, "TASKS": {"by.*": "two"}}
 
 
-@pytest.fixture(scope="module", params=["redis", "rabbitmq", "quorum", "sqs"])
+@pytest.fixture(scope="module", params=["redis", "rabbitmq", "quorum", "sqs", "sentinel", "cluster"])
 def site(request, make_site):
     with make_site(request.param, retrykit=SETTINGS) as site:
         site.main = site.worker(queues=["hooks", "retries"])
