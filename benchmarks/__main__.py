@@ -10,6 +10,7 @@ import django
 NAMES = (
     "cpu",
     "inline",
+    "idle",
     "waiting",
     "dispatch",
     "outbox",
@@ -20,6 +21,7 @@ NAMES = (
     "rate",
     "outage",
     "console",
+    "size",
     "incident",
 )
 

@@ -9,10 +9,9 @@ from django.test import Client
 from django.test.utils import CaptureQueriesContext
 
 from benchmarks import million
-from benchmarks.harness import OURS, plain_redis, say, site_for, spread
+from benchmarks.harness import OURS, large_databases, plain_redis, say, site_for, spread
 from celery_retrykit.operations.batches import run_batches
 from django_retrykit.models import FailedJob
-from tests.support import servers
 
 ROWS = 1_000_000
 
@@ -32,8 +31,6 @@ def pages() -> None:
         "what no job has": "nowhere",
     }
     for name, page in {
-        "overview": "overview/",
-        "incidents": "incidents/",
         "list": "",
         "filter by status and task": "?status__exact=failed&task_name=shop.task3",
         "filter by incident": f"?status__exact=failed&fingerprint={job.fingerprint}",
@@ -75,10 +72,7 @@ def requeue(runtime: object) -> None:
 
 
 def main() -> None:
-    for server in (
-        servers.PostgreSQL(),
-        servers.MariaDB("--innodb-buffer-pool-size=6G", "--innodb-log-file-size=2G"),
-    ):
+    for server in large_databases():
         print(f"  On {type(server).__name__}")
         with plain_redis() as redis, server as database:
             with site_for(OURS, redis, database=database.database()) as site:

@@ -1,5 +1,6 @@
 """worker CPU in all its processes, in ms, for each success and each retry; median (lowest to highest) of 15"""
 
+import random
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,11 +12,15 @@ from dramatiq.brokers.redis import RedisBroker
 
 from benchmarks.harness import OURS, STOCK, cpu_seconds, plain_redis, say, site_for, spread
 from tests.support.needs import until
-from tests.support.servers import Redis
+from tests.support.servers import PostgreSQL, Redis
 from tests.support.site import Process, Site
 
 ROUNDS, SUCCESSES, RETRIED, RETRIES = 15, 300, 50, 5
-GUARDS = ("breaker", "budget", "concurrency", "idempotency")
+GUARDS = ("breaker", "budget", "concurrency", "idempotency", "rate", "all")
+BARE, RESULTS, DJANGO = "With no result backend", "With a result backend", "In Django, with the defaults"
+SUCCESS, RETRY, AT_ONCE, GUARDED = "success", "retry", "retry with no wait", "added to a success"
+
+Peer = tuple[Process, Callable[[int], object]]
 
 
 def cost(redis: Redis, worker: Process, send: Callable[[int], object], jobs: int, failures: int) -> float:
@@ -41,40 +46,47 @@ def by_dramatiq(broker: RedisBroker, failures: int) -> None:
     broker.enqueue(dramatiq.Message("default", "work", (failures,), {}, {}))
 
 
-def compare(with_results: bool) -> None:
+def compare(variant: str) -> None:
     with ExitStack() as stack:
-        redis = stack.enter_context(plain_redis())
-        peers = {}
+        redis, is_bare = stack.enter_context(plain_redis()), variant == BARE
+        database = stack.enter_context(PostgreSQL()).database() if variant == DJANGO else None
+        options = {"backend": redis.url if variant == RESULTS else None, "database": database}
+        kinds: dict[str, dict[str, Peer]] = defaultdict(dict)
         for name, module in (("retrykit", OURS), ("stock", STOCK)):
-            site = stack.enter_context(site_for(module, redis, backend=redis.url if with_results else None))
-            peers[name] = site.worker(concurrency=2, loglevel="WARNING"), by_name(site, "work")
-            if module == OURS and not with_results:
-                guarded = {guard: (peers[name][0], by_name(site, f"work.{guard}")) for guard in GUARDS}
-        if not with_results:
+            site = stack.enter_context(site_for(module, redis, is_stock=module == STOCK, **options))
+            worker = site.worker(concurrency=2, loglevel="WARNING")
+            kinds[SUCCESS][name] = kinds[RETRY][name] = worker, by_name(site, "work")
+            if is_bare:
+                kinds[AT_ONCE][name] = worker, by_name(site, "work.at_once")
+            if is_bare and module == OURS:
+                kinds[GUARDED] = {guard: (worker, by_name(site, f"work.{guard}")) for guard in GUARDS}
+        if is_bare:
             worker = site.spawn("-m", "dramatiq", "benchmarks.dramatiq_tasks", "-p", "2", "-t", "1")
-            peers["Dramatiq"] = (
-                worker.wait_for("ready for action"),
-                partial(by_dramatiq, RedisBroker(url=redis.url)),
-            )
-        success, retry = defaultdict(list), defaultdict(list)
-        for number in range(ROUNDS + 1):
-            for name, peer in (peers if with_results else peers | guarded).items():
-                once = cost(redis, *peer, SUCCESSES if number else 100, 0)
-                again = cost(redis, *peer, RETRIED if number else 20, RETRIES) if name in peers else once
-                if number:  # the first round warms up
-                    success[name].append(once)
-                    retry[name].append((again - once) / RETRIES)
+            send = partial(by_dramatiq, RedisBroker(url=redis.url))
+            kinds[SUCCESS]["Dramatiq"] = kinds[RETRY]["Dramatiq"] = worker.wait_for("ready for action"), send
+        rounds = [one_round(redis, kinds) for _ in range(ROUNDS + 1)][1:]  # the first warms up
 
-    print("With a result backend:" if with_results else "With no result backend:")
-    for what, costs in (("success", success), ("retry", retry)):
-        for name in peers:
-            ratios = [ours / theirs for ours, theirs in zip(costs[name], costs["stock"], strict=True)]
-            say(f"  {what}, {name}", f"{spread(costs[name])} ms; {spread(ratios)} of stock")
-    for guard in () if with_results else GUARDS:
-        added = [
-            with_it - without for with_it, without in zip(success[guard], success["retrykit"], strict=True)
-        ]
-        say(f"  added to a success by {guard}", f"{spread(added)} ms")
+    print(f"{variant}:")
+    for kind, name in sorted(rounds[0]):
+        ratios = (
+            ""
+            if kind == GUARDED
+            else f"; {spread([r[kind, name] / r[kind, 'stock'] for r in rounds])} of stock"
+        )
+        say(f"  {kind}, {name}", f"{spread([each[kind, name] for each in rounds])} ms{ratios}")
+
+
+def one_round(redis: Redis, kinds: dict[str, dict[str, Peer]]) -> dict[tuple[str, str], float]:
+    costs: dict[tuple[str, str], float] = {}
+    for kind, peers in kinds.items():
+        for name, peer in random.sample(list(peers.items()), len(peers)):
+            if kind == SUCCESS:
+                costs[kind, name] = cost(redis, *peer, SUCCESSES, 0)
+            elif kind == GUARDED:
+                costs[kind, name] = cost(redis, *peer, SUCCESSES, 0) - costs[SUCCESS, "retrykit"]
+            else:
+                costs[kind, name] = (cost(redis, *peer, RETRIED, RETRIES) - costs[SUCCESS, name]) / RETRIES
+    return costs
 
 
 def protection(with_results: bool) -> None:
@@ -95,6 +107,7 @@ def protection(with_results: bool) -> None:
 
 
 def main() -> None:
-    for with_results in (False, True):
-        compare(with_results)
-        protection(with_results)
+    for variant in (BARE, RESULTS, DJANGO):
+        compare(variant)
+        if variant != DJANGO:
+            protection(variant == RESULTS)

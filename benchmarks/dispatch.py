@@ -1,4 +1,4 @@
-"""one dispatcher sending 3,000 due jobs to Redis, with other jobs parked for later"""
+"""one dispatcher sending 10,000 due jobs to Redis, with other jobs parked for later"""
 
 import time
 from contextlib import ExitStack
@@ -8,20 +8,20 @@ from uuid import uuid4
 from django.db import connection
 
 from benchmarks.harness import OURS, plain_redis, say, site_for, spread
-from celery_retrykit.background import duties
+from celery_retrykit import background
 from celery_retrykit.jobs.dispatcher import dispatch_due
 from celery_retrykit.jobs.presence import Presence
-from celery_retrykit.jobs.sending import Outgoing
+from celery_retrykit.jobs.sending import Outgoing, park
 from celery_retrykit.messages.compose import compose
 from celery_retrykit.stores.parking import Parked
 from celery_retrykit.stores.redis_parking_scripts import LUA_PARKING
-from celery_retrykit.ticker import Ticker, stop
+from celery_retrykit.ticker import stop
 from celery_retrykit.worker.patches import speed_up_publishing
 from tests import tasks
 from tests.support import ledger, servers
 from tests.support.site import Site, sqlite
 
-DUE, LATER = 3000, 1_000_000
+DUE, LATER = 10_000, 1_000_000
 
 FILL_REDIS = (
     LUA_PARKING + "for i = ARGV[1], ARGV[1] + 9999 do park(redis.sha1hex(i), ARGV[2], ARGV[3], 9000 + i) end"
@@ -63,17 +63,14 @@ def rate(site: Site, job: Parked) -> float:
     return DUE / seconds
 
 
-def lateness_ms(site: Site, job: Parked, shortest: float) -> list[float]:
+def lateness_ms(site: Site, shortest: float) -> list[float]:
     """From each of 20 jobs' due time until it is on the broker, with the dispatcher otherwise idle."""
-    tickers, late = (
-        [Ticker(site.runtime, group) for group in duties(site.runtime, Presence(site.runtime))],
-        [],
-    )
+    tickers, late = background.tickers(site.runtime, Presence(site.runtime)), []
     for ticker in tickers:
         ticker.start()
     for number in range(20):
         due = time.time() + shortest + number / 40
-        site.runtime.parking[0].park(replace(job, key=uuid4().hex), due - time.time())
+        park(site.runtime, site.runtime.parking[0], Outgoing(compose(tasks.play, str(uuid4()), (), {}), due))
         site.runtime.redis.brpop(site.queue)
         late.append(1000 * (time.time() - due))
     stop(tickers)
@@ -94,7 +91,7 @@ def main() -> None:
             for shortest in (0.6, 0.05):
                 say(
                     f"{name}: waits of {shortest} s and more are late by, in ms",
-                    spread(lateness_ms(site, job, shortest), 0),
+                    spread(lateness_ms(site, shortest), 0),
                 )
             alone = spread([rate(site, job) for _ in range(3)], 0)
             fill(site, job)

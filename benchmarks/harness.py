@@ -14,6 +14,10 @@ def plain_redis() -> servers.Redis:
     return servers.Redis("--appendonly", "no")
 
 
+def large_databases() -> tuple[servers.Server, ...]:
+    return servers.PostgreSQL(), servers.MariaDB("--innodb-buffer-pool-size=6G", "--innodb-log-file-size=2G")
+
+
 def site_for(module: str, redis: servers.Redis, **options: Any) -> Site:
     """A site whose workers import that module alone, so a stock worker has nothing of retrykit's."""
     return Site(ledger.folder(), redis.url, tasks=[module], **options)

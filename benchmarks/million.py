@@ -31,9 +31,9 @@ class Sql:
         self.id = "md5(concat(i))"
         self.email = "concat('customer', i, '@example.test')"
         self.ago = (
-            f"now() - ({size} - i) * interval '2.5 s'"
+            f"now() - ({size} - i) * interval '{2.5e6 / size} s'"
             if self.is_postgresql
-            else f"now(6) - INTERVAL ({size} - i) * 2.5 SECOND"
+            else f"now(6) - INTERVAL ({size} - i) * {2.5e6 / size} SECOND"
         )
 
     def digest(self, *parts):
@@ -107,7 +107,8 @@ def copy_terms(model, sql, owner, terms):
         )
 
 
-def fill(runtime, size):
+def fill(runtime, size, with_parked=True, is_bare=False):
+    """Bare rows have no message, traceback, history or search terms, which leaves room for ten million."""
     sql, arguments = (
         Sql(size),
         {"order_id": int(ORDER), "customer": {"email": EMAIL}, "amount": Decimal("19.90")},
@@ -117,16 +118,17 @@ def fill(runtime, size):
     logging.disable(logging.ERROR)
     tasks.step.apply((arguments, "bench", [f"fail:503 Service Unavailable for order {ORDER}"]), task_id=ID)
     logging.disable(logging.NOTSET)
-    _fill_rows(sql)
+    _fill_rows(sql, is_bare)
     envelope = compose(tasks.step, ID, (arguments, "bench", ["ok"]), {})
     header = runtime.codec.load(bytes(FailedJob.objects.get(task_id=ID).message)).header()
     park(runtime, runtime.database.parking, Outgoing(envelope.with_headers(header), 2**32))
-    _fill_parked(sql, runtime.database.parking)
+    if with_parked:
+        _fill_parked(sql, runtime.database.parking)
     tables = (model._meta.db_table for model in (FailedJob, RowTerm, ParkedJob, ParkedTerm))
     execute("VACUUM ANALYZE" if sql.is_postgresql else f"ANALYZE TABLE {', '.join(tables)}")
 
 
-def _fill_rows(sql):
+def _fill_rows(sql, is_bare):
     terms = [f"{digits:015x}{path}" for digits, path in RowTerm.objects.values_list("digits", "path")]
     trigrams = []
     if sql.is_postgresql:
@@ -146,11 +148,15 @@ def _fill_rows(sql):
         "fingerprint": "md5(concat(mod(i, 50)))",
         "part": "concat('partner', mod(i, 19))",
         "failed_at": sql.ago,
+        "changed_at": sql.ago,
     }
+    if is_bare:
+        bare = {"task_id": own["job_id"], "message": "''", "traceback": "''", "history": "'[]'"}
+        return copy(FailedJob, sql, own | bare)
     copy(FailedJob, sql, own)
     for definition in trigrams:
         execute(definition)
-    copy_terms(RowTerm, sql, "job_id", terms)
+    return copy_terms(RowTerm, sql, "job_id", terms)
 
 
 def _fill_parked(sql, store):

@@ -6,6 +6,7 @@ from benchmarks import bodies
 from celery_retrykit import RetryTask
 
 GUARDS = {"breaker": True, "budget": True, "concurrency": {"limit": 100}, "idempotency": True}
+GUARDS["rate"] = {"limit": "100000/s", "burst": 1000}
 
 
 def work(self: Any, failures: int) -> None:
@@ -17,8 +18,10 @@ def define(name: str, body: Any, bind: bool = False, **policy: Any) -> None:
 
 
 define("work", work, True, max_attempts=None, backoff="10ms")
+define("work.at_once", work, True, max_attempts=None, backoff=0)
 for guard, options in GUARDS.items():
     define(f"work.{guard}", work, True, **{guard: options})
+define("work.all", work, True, **GUARDS)
 define("work.once", work, True, idempotency={"key": "failures"})
 define("wait", bodies.fail_and_count, backoff=3000)
 define("give_up", bodies.fail, max_attempts=1)
