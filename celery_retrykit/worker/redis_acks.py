@@ -137,7 +137,8 @@ class UnackedMessages:
             self.close()
 
     def close(self) -> None:
-        """At shutdown, put back whatever is left."""
+        """At shutdown, settle whatever is left."""
+        self._owe_acknowledged()
         self._owed = dict.fromkeys(self._orphans, True) | self._owed
         self._orphans = {}
         try:

@@ -56,7 +56,7 @@ class Chaos:
                 route = {"queue": "orders", "routing_key": "order.paid"}
                 queues = [queue["name"] for queue in QUEUES]
             if self.rng.random() < _SCHEDULED:
-                route["countdown"] = self.rng.uniform(0, 2)
+                route["countdown"] = self.rng.uniform(1, 2)  # with quorum queues, Celery refuses less
             self.faults.send(task, (number, self.options.seed), task_id=str(number), **route)
             self.jobs |= {(number, queue) for queue in queues}
             self.sent += 1

@@ -42,9 +42,8 @@ class Faults:
             "kill a child": self._kill_a_child,
             "kill a worker": partial(self._replace_a_worker, lambda worker: worker.kill()),
         }
-        if isinstance(
-            broker, Watched
-        ):  # a primary that is frozen is replaced, and what it takes then is lost
+        # Sentinel replaces a primary that is frozen, and what that takes when it thaws is lost.
+        if isinstance(broker, Watched):
             self.repeating["fail the broker over"] = broker.fail_over
         else:
             self.repeating["restart the broker"] = partial(self._restart, broker)

@@ -35,7 +35,8 @@ def play(number, seed):
     rng = random.Random(f"{seed} {number} {context.attempt} {context.state}")
     (step,) = rng.choices(list(WEIGHTS), list(WEIGHTS.values()))
     note = partial(ledger.write, SITE["queue"], job=number, queue=active_run.get().job.envelope.route.queue)
-    note(event="started", attempt=context.attempt, snoozes=context.state.get("snoozes", 0))
+    snoozes = context.state.get("snoozes", 0)
+    note(event="started", attempt=context.attempt, snoozes=snoozes, crashes=step in ("kill", "exit"))
     time.sleep(rng.uniform(0, 0.02))
     match step:
         case "fail":

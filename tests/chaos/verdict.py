@@ -57,11 +57,12 @@ def overrun(site, struck):
     """The jobs that ran more often than their policy and the faults explain.
 
     A step is one attempt, after so many snoozes. Each fault that comes after a job's start may repeat its steps.
+    So may a graceful stop, if the step crashes: a worker that is stopping does not hold a crash against the job.
     """
     starts = defaultdict(lambda: defaultdict(list))
     for entry in ledger.read(site.queue):
         if entry["event"] == "started":
-            starts[_job(entry)][entry["attempt"], entry["snoozes"]].append(entry["at"])
+            starts[_job(entry)][entry["attempt"], entry["snoozes"], entry.get("crashes")].append(entry["at"])
     return {job for job, steps in starts.items() if _is_overrun(steps, struck)}
 
 
@@ -75,8 +76,9 @@ def repeated(site):
 
 def _is_overrun(steps, struck):
     first = min(map(min, steps.values()))
-    for (attempt, _), times in steps.items():
-        faults = sum(f.repeats for f in struck if f.ended + _REACH >= first and f.began <= max(times))
+    for (attempt, _, crashes), times in steps.items():
+        near = [fault for fault in struck if fault.ended + _REACH >= first and fault.began <= max(times)]
+        faults = sum(fault.repeats + bool(crashes and fault.name.startswith("stop")) for fault in near)
         if attempt > MAX_ATTEMPTS or len(times) > 1 + faults:
             return True
     return False

@@ -64,3 +64,14 @@ def test_what_is_not_a_message_gets_a_row(site):
     site.until(lambda: [row.reason for row in site.rows()] == ["undecodable"] * 2)
     assert site.ended(tasks.plain.delay(1)) == 1
     assert worker.alive()
+
+
+def test_the_last_acknowledgement_before_a_shutdown_arrives(make_site):
+    with (
+        servers.Redis() as redis,
+        make_site(redis.url, backend=redis.url, include=["tests.stops_at_an_ack"]) as site,
+    ):
+        worker = site.worker()
+        assert site.ended(tasks.plain.delay(1)) == 1
+        site.until(lambda: not worker.alive())
+        assert (redis.client.hlen("unacked"), redis.client.llen(site.queue)) == (0, 0)
