@@ -37,4 +37,4 @@ def spread(values: Sequence[float], digits: int = 2) -> str:
 
 
 def say(label: str, text: object) -> None:
-    print(f"{label:<58}{text}", flush=True)
+    print(f"{label:<61} {text}", flush=True)

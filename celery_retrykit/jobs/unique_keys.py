@@ -7,10 +7,11 @@ from celery_retrykit.stores.unique import Holder
 
 def free(runtime: Runtime, header: Header) -> None:
     if header.unique and runtime.unique_keys:
-        runtime.unique_keys.free(header.unique.key, header.job)
+        runtime.unique_keys.free(header.unique.key, header.unique.holder or header.job)
 
 
 def take_again(runtime: Runtime, header: Header, task_id: str) -> None:
     """For a requeue, which is sent even if another job has the key by now."""
     if (unique := header.unique) and runtime.unique_keys:
-        runtime.unique_keys.take(unique.key, None, Holder(header.job, task_id), unique.ttl, None, 0)
+        holder = Holder(unique.holder or header.job, task_id)
+        runtime.unique_keys.take(unique.key, None, holder, unique.ttl, None, 0)

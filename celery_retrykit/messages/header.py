@@ -23,6 +23,8 @@ STATE_LIMIT = 16 * 1024
 class UniqueKey(HeaderPart):
     key: str
     ttl: float
+    #: The id under which the job took the key, if it has another now.
+    holder: str | None = None
 
 
 class Paused(HeaderPart):
@@ -112,6 +114,11 @@ class Header(HeaderPart):
     def dump(self) -> str:
         rest = self.model_dump_json(by_alias=True, exclude_defaults=True, exclude={"v"})
         return f'{{"v":{self.v},{rest[1:]}'
+
+    def as_copy_on(self, queue: str) -> "Header":
+        """An exchange can feed several queues, and each copy is a job of its own."""
+        unique = self.unique and self.unique.but(holder=self.unique.holder or self.job)
+        return self.but(job=digest(self.job, queue), unique=unique)
 
     def afresh(self, **fields: Any) -> "Header":
         """For a requeue: the same job and state, with no attempts behind it."""

@@ -18,6 +18,7 @@ from django.db import connection
 
 from tests.chaos import verdict
 from tests.chaos.faults import Faults
+from tests.chaos.producer import countdown
 from tests.support import ledger, servers
 from tests.support.cluster import Cluster
 from tests.support.sentinel import Watched
@@ -55,8 +56,11 @@ class Chaos:
             if has_topics and task == "chaos.unguarded" and self.rng.random() < _THROUGH_THE_EXCHANGE:
                 route = {"queue": "orders", "routing_key": "order.paid"}
                 queues = [queue["name"] for queue in QUEUES]
-            if self.rng.random() < _SCHEDULED:
-                route["countdown"] = self.rng.uniform(1, 2)  # with quorum queues, Celery refuses less
+            # Celery's delayed delivery would ignore that routing key.
+            if self.rng.random() < _SCHEDULED and not (route and self.site.config["is_quorum"]):
+                route["countdown"] = countdown(self.site.config, self.rng.uniform(0, 2))
+                if self.site.config["is_quorum"]:
+                    ledger.write(self.site.queue, event="delayed", job=number, queue=self.site.queue)
             self.faults.send(task, (number, self.options.seed), task_id=str(number), **route)
             self.jobs |= {(number, queue) for queue in queues}
             self.sent += 1

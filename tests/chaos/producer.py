@@ -14,6 +14,11 @@ ORDERS = "chaos_orders"
 FIRST_ORDER = 1_000_000
 
 
+def countdown(site, seconds):
+    """With quorum queues, Celery raises an error for less than a second."""
+    return seconds + bool(seconds and site["is_quorum"])
+
+
 def take_order(number, seed, rng):
     from tests.chaos import tasks
 
@@ -21,7 +26,8 @@ def take_order(number, seed, rng):
         cursor.execute(f"INSERT INTO {ORDERS} VALUES (%s)", [number])
         transaction.on_commit(lambda: time.sleep(0.1))  # where most kills then fall
         tasks.order.apply_async_on_commit((number, seed), task_id=str(number))
-        rng.choice(tasks.unique).apply_async((number % 7, number), countdown=rng.choice((0, 0.3)))
+        wait = countdown(tasks.SITE, rng.choice((0, 0.3)))
+        rng.choice(tasks.unique).apply_async((number % 7, number), countdown=wait)
         transaction.set_rollback(rng.random() < 0.2)
 
 

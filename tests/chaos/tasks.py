@@ -15,6 +15,7 @@ from celery_retrykit.messages import publisher
 from celery_retrykit.messages.routes import Route
 from celery_retrykit.worker import redis_fetch, start_marks
 from celery_retrykit.worker.request import RetryRequest
+from tests.chaos.producer import countdown
 from tests.chaos.verdict import MAX_ATTEMPTS
 from tests.project import SITE
 from tests.support import ledger
@@ -66,7 +67,7 @@ def plain(self, number, seed):
     note(event="started", attempt=self.request.retries + 1, snoozes=0, once=True)
     time.sleep(rng.uniform(0, 0.02))
     if step in ("fail", "snooze"):
-        raise self.retry(countdown=rng.uniform(0, 0.4))
+        raise self.retry(countdown=countdown(SITE, rng.uniform(0, 0.4)))
     if step == "give up":
         raise KeyError(number)
     if step in ("kill", "exit"):

@@ -61,6 +61,8 @@ def overrun(site, struck):
     """
     starts = defaultdict(lambda: defaultdict(list))
     for entry in ledger.read(site.queue):
+        if entry["event"] == "delayed":  # a step in RabbitMQ, which passes it between queues at least once
+            starts[_job(entry)][0, 0, False].append(entry["at"])
         if entry["event"] == "started":
             starts[_job(entry)][entry["attempt"], entry["snoozes"], entry.get("crashes")].append(entry["at"])
     return {job for job, steps in starts.items() if _is_overrun(steps, struck)}

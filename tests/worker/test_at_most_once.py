@@ -1,5 +1,7 @@
 """A body that must not be repeated is not, and is not lost either, whatever happens to its worker."""
 
+from unittest import mock
+
 import celery
 import pytest
 
@@ -138,3 +140,13 @@ def test_a_worker_that_does_not_protect_the_task_does_not_take_a_row_for_a_run(m
         site.worker()
         row = site.row(key)
         assert (row.task_name, row.exception_message, ledger.count(key)) == ("shop.mail", "boom", 0)
+
+
+def test_a_job_that_delayed_delivery_doubles_runs_once(make_site, key):
+    with make_site("delayed", **OPTIONS) as site:
+        site.worker()
+        with mock.patch.object(site.app, "now", return_value=site.app.now()):  # both get the same ETA
+            for _ in range(2):
+                plain.mail.apply_async((key, ["ok"]), task_id=key, countdown=3)
+        site.ended(plain.mail.apply_async((f"{key}last", ["ok"]), countdown=5))
+        assert ledger.count(key) == 1

@@ -41,3 +41,10 @@ def test_a_countdown_holds_up_no_other_job(site, key):
     site.ended(later)
     assert values(key) == ["now", "later"]
     assert ledger.read(key)[1]["at"] > due - 1  # Celery's delayed delivery drops the fraction of a second
+
+
+def test_a_unique_job_frees_its_key(site, key):
+    """On "delayed" it comes through a topic exchange, and so has another id on arrival."""
+    first = sent.single.delay(key)
+    site.ended(first)
+    assert site.until(lambda: sent.single.delay(key).id != first.id)
