@@ -46,6 +46,15 @@ def test_without_the_command_it_polls(make_site, redis_server, redis):
         assert (bells(redis), worker.log().count("This worker polls Redis")) == ([], 1)
 
 
+def test_what_the_manual_says_to_allow_is_enough(make_site, redis_server, redis):
+    rules = "resetchannels &/0.celery.pidbox -client +client|id +client|tracking &__redis__:invalidate"
+    redis.client.execute_command(f"ACL SETUSER default {rules}")
+    with make_site(redis.url, backend=redis_server.url, include=["tests.never_looks"]) as site:
+        site.worker(queues=QUEUES)
+        runs_jobs_of_every_list(site)
+        assert "cmdstat_blmove" not in redis.client.info("commandstats")
+
+
 def test_a_queue_that_is_added_later(make_site, redis_server, redis):
     with make_site(redis.url, backend=redis_server.url, include=["tests.never_looks"]) as site:
         site.worker()
