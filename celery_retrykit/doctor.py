@@ -47,16 +47,21 @@ class Finding:
     fix: str
 
 
+_Check = Callable[[Runtime], Iterator[Finding]]
+
+
 def examine(app: Celery) -> list[Finding]:
     if errors := problems(app):
         return [
             Finding("danger", str(error), "Workers refuse to start until this is mended.") for error in errors
         ]
     runtime = get_runtime(app)
-    checks: dict[str, Callable[[Runtime], Iterator[Finding]]] = {
+    checks: dict[str, _Check] = {
         "the broker": _broker,
         "Redis": _redis,
         "the database": _database,
+    }
+    of_the_tables: dict[str, _Check] = {
         "the outbox": _outbox,
         "the stores": _backlog,
         "other deployments": _neighbours,
@@ -69,9 +74,10 @@ def examine(app: Celery) -> list[Finding]:
         for patch in patches.relevant(runtime)
         if not patches.is_on(runtime, patch.name)
     ]
-    for subject, check in checks.items():
+    for subject, check in (checks | of_the_tables).items():
         try:
-            findings.extend(check(runtime))
+            if subject in checks or not (runtime.database and runtime.database.unapplied_migrations()):
+                findings.extend(check(runtime))
         except Exception as error:
             problem = f"Cannot check {subject}: {error_line(error)}"
             findings.append(
@@ -196,7 +202,7 @@ def _database(runtime: Runtime) -> Iterator[Finding]:
 
 
 def _outbox(runtime: Runtime) -> Iterator[Finding]:
-    if runtime.database is None or runtime.database.unapplied_migrations():
+    if runtime.database is None:
         return
     if (unsent := measure_unsent(runtime)) and (age := time.time() - unsent.since) > _UNSENT_FOR:
         problem = (
@@ -207,8 +213,6 @@ def _outbox(runtime: Runtime) -> Iterator[Finding]:
 
 
 def _neighbours(runtime: Runtime) -> Iterator[Finding]:
-    if runtime.database and runtime.database.unapplied_migrations():
-        return
     neighbours.sign_in(runtime)
     for name in sorted(neighbours.others(runtime)):
         is_apart = name and runtime.scope.environment and name != runtime.scope.environment
@@ -228,7 +232,7 @@ def _neighbours(runtime: Runtime) -> Iterator[Finding]:
 
 def _stored(runtime: Runtime) -> Iterator[Finding]:
     """Goes by the newest rows and the soonest parked jobs."""
-    if runtime.failures is None or (runtime.database and runtime.database.unapplied_migrations()):
+    if runtime.failures is None:
         return
     rows = [row for row in islice(runtime.failures.find(RowFilter()), _SAMPLE) if row.reason != Reason.ERASED]
     parked = [
@@ -261,9 +265,6 @@ def _stored(runtime: Runtime) -> Iterator[Finding]:
 
 
 def _orders(runtime: Runtime) -> Iterator[Finding]:
-    if runtime.database and runtime.database.unapplied_migrations():
-        return
-
     def who(order: Order) -> str:
         return f"{by_whom(order.by)}, {in_words_until(order)}" + f" ({order.reason})" * bool(order.reason)
 
@@ -278,8 +279,6 @@ def _orders(runtime: Runtime) -> Iterator[Finding]:
 
 
 def _backlog(runtime: Runtime) -> Iterator[Finding]:
-    if runtime.database and runtime.database.unapplied_migrations():
-        return
     limit = time.time() - _OVERDUE
     lateness = measure_backlog(runtime).lateness
     stuck = [f"Parked jobs are overdue by up to {in_words(lateness)}"] if lateness > _OVERDUE else []
