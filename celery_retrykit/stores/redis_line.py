@@ -2,7 +2,10 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
+
+from redis import RedisError
 
 
 def words(parts: Iterable[object]) -> list[bytes]:
@@ -33,10 +36,7 @@ class Line:
     def call(self, *command: object) -> Any:
         if self._pid != os.getpid():
             self._pid, self._idle = os.getpid(), []
-        try:
-            connection = self._idle.pop()
-        except IndexError:
-            connection = connect(self.pool, self.pool.connection_kwargs)
+        connection = self._kept() or connect(self.pool, self.pool.connection_kwargs)
         try:
             send(connection, words(command), check_health=True)
             reply = connection.read_response()
@@ -46,3 +46,14 @@ class Line:
             raise
         self._idle.append(connection)
         return reply
+
+    def _kept(self) -> Any:
+        """One that the server has closed while it was idle must not be taken for a dead server."""
+        with suppress(IndexError):
+            while True:
+                connection = self._idle.pop()
+                with suppress(RedisError, OSError):
+                    if not connection.can_read():
+                        return connection
+                connection.disconnect()
+        return None

@@ -58,6 +58,24 @@ def test_a_broker_with(make_site, tmp_path, key, way):
             assert not server.client.keys()
 
 
+@pytest.mark.parametrize("park_after", [60, 0])
+def test_a_closed_idle_connection_is_no_reason_to_use_the_next_address(
+    make_site, redis_server, key, park_after
+):
+    options = {"backend": redis_server.url, "retrykit": {"PARK_AFTER": park_after}}
+    with servers.Redis() as first, servers.Redis() as second:
+        with make_site(f"{first.url};{second.url}", None, **options) as site:
+            site.worker()
+            assert site.ended(tasks.play.delay(f"{key}before", ["fail", "ok"])) == "done"
+            job = tasks.play.delay(key, ["gate+fail", "ok"])
+            site.until(lambda: ledger.read(key))
+            for client in first.client.client_list():
+                if client["cmd"] in ("lpush", "evalsha"):
+                    first.client.client_kill_filter(_id=client["id"])
+            ledger.write(f"{key}.open")
+            assert (site.ended(job), second.client.keys()) == ("done", [])
+
+
 def test_sentinel_through_a_failover(make_site, key):
     with Watched() as watched:
         conf = {"broker_transport_options": watched.options}
