@@ -231,6 +231,8 @@ class Fetcher:
             # Not a message of kombu's. Passed on as the body of one, it gets a row.
             properties = {"delivery_tag": tag, "delivery_info": {"exchange": "", "routing_key": queue}}
             channel.connection._deliver({"body": data, "properties": properties}, queue)
+        while self.acknowledged and not channel.qos.can_consume():  # so no fetch follows to take them along
+            channel.basic_ack(self.acknowledged.pop())
         return True
 
 

@@ -7,6 +7,7 @@ import pytest
 from celery_retrykit import waiting_jobs
 from tests import tasks
 from tests.support import ledger, servers
+from tests.support.relay import relay
 
 
 @pytest.fixture(params=["", "shared:"], ids=["plain", "key prefix"])
@@ -75,3 +76,17 @@ def test_the_last_acknowledgement_before_a_shutdown_arrives(make_site):
         assert site.ended(tasks.plain.delay(1)) == 1
         site.until(lambda: not worker.alive())
         assert (redis.client.hlen("unacked"), redis.client.llen(site.queue)) == (0, 0)
+
+
+def test_an_early_acknowledgement_does_not_wait_for_a_free_child(make_site, key):
+    options = {
+        "conf": {"worker_disable_prefetch": True},
+        "include": ["tests.plain_tasks", "tests.never_looks"],
+    }
+    with servers.Redis() as redis, relay(redis, 0.01) as far, make_site(far.url, **options) as site:
+        site.worker(concurrency=2)
+        for name in "ab":
+            site.app.send_task("shop.mail", (key + name, ["gate"]), queue="both")
+        redis.client.rename("both", site.queue)
+        site.until(lambda: ledger.read(f"{key}a") and ledger.read(f"{key}b"))
+        site.until(lambda: not redis.client.hlen("unacked"))
