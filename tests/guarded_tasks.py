@@ -33,6 +33,9 @@ budgeted = guarded("budgeted", budget={"key": "group", "ratio": 1, "min_per_seco
 two_at_once = guarded("two_at_once", concurrency={"key": "group", "limit": 2})
 once = guarded("once", idempotency={"key": lambda group, *_: group})
 once_by_id = guarded("once_by_id", idempotency=True)
+one_by_one = guarded(
+    "one_by_one", concurrency={"key": "group", "limit": 1}, idempotency={"key": lambda group, key, _: key}
+)
 all_five = guarded(
     "all_five", breaker=True, budget=True, concurrency={"limit": 5}, idempotency=True, rate="100/s"
 )

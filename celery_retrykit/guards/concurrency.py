@@ -42,6 +42,10 @@ function op.tick()
   return {'ok', '', woken}
 end
 op.release = op.tick
+
+function op.withdraw()
+  if redis.call('ZREM', leases, a.job) == 1 then op.tick() end
+end
 """
 
 

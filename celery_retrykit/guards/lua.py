@@ -69,7 +69,7 @@ end
 """
 
 _STEPS = """
-local answers, at = {}, 14
+local answers, at, is_stopped = {}, 14, false
 for _, step in ipairs(cjson.decode(ARGV[1])) do
   a, timers, data, queue, leases = step, unpack(KEYS, at, at + 3)
   at = at + 4
@@ -79,15 +79,19 @@ for _, step in ipairs(cjson.decode(ARGV[1])) do
     if shared[1] or shared[2] then a.id, data, queue, leases = a.unnamed, unpack(KEYS, at, at + 2) end
     at = at + 3
   end
-  if a.job then redis.call('ZREM', queue, a.job) end
   op = {}
-  -- Takes the job out of the queue, as any step that names it does.
+  -- Gives up what was reserved for the job. Any step that names it takes it out of the queue.
   function op.withdraw() end
   function op.renew() lease(a.holder, a.lease) end
   kinds[a.kind]()
-  local answer = op[a.op]() or {'ok'}
-  answers[#answers + 1] = answer
-  if answer[1] ~= 'ok' and answer[1] ~= 'probe' then break end
+  if not is_stopped then
+    if a.job then redis.call('ZREM', queue, a.job) end
+    local answer = op[a.op]() or {'ok'}
+    answers[#answers + 1] = answer
+    is_stopped = answer[1] ~= 'ok' and answer[1] ~= 'probe'
+  elseif a.job and redis.call('ZSCORE', leases, a.job) then  -- this guard has woken the job, which will not come
+    op.withdraw()
+  end
 end
 return cjson.encode(answers)
 """

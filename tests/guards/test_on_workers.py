@@ -100,6 +100,17 @@ def test_concurrency_is_limited_and_first_come_first_served(site, key):
     assert max(accumulate(entry["change"] for entry in ledger.read(f"{key}.calls"))) == 2
 
 
+def test_a_duplicate_hands_on_the_permit_that_was_reserved_for_it(site, key):
+    site.send.one_by_one(key, key, ["gate"])
+    site.until(lambda: calls(key))
+    for number, name in enumerate("aab", 1):
+        last = site.send.one_by_one(key, key + name, ["ok"])
+        site.until(lambda n=number: len(held(key)) == n)
+    ledger.write(f"{key}.open")
+    site.ended(last, 20)  # a reservation lasts for 30 s
+    assert calls(key) == [key, f"{key}a", f"{key}b"]
+
+
 def test_a_permit_is_renewed_while_its_job_runs_and_freed_when_it_dies(site, key):
     long_run = site.send.two_at_once(key, f"{key}long", [f"gate:{key}"])
     site.send.two_at_once(key, f"{key}dies", ["kill", "discard"])
