@@ -28,7 +28,8 @@ def test_from_the_overview_to_all_delivered(make_site, partners, tmp_path):
         def mail():
             return "".join(path.read_text() for path in tmp_path.iterdir())
 
-        site.until(lambda: "Incident cleared: webhook" in mail())
+        # It waits behind its incident's first alert, which may itself wait for a minute.
+        site.until(lambda: "Incident cleared: webhook" in mail(), 90)
         assert "Incident opened: webhook" in mail()
         assert incident.TOKEN not in mail()
 

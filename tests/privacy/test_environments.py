@@ -66,6 +66,7 @@ def test_a_restored_dump_sends_nothing_by_itself(make_site, key):
             next(job for job in waiting_jobs() if job.task_id != "parked").run_now()
         database = copy_of(production)
     with make_site("rabbitmq", database, retrykit={"ENVIRONMENT": "staging"}) as staging:
+        staging.app.AsyncResult("parked").forget()  # other tests have used this id and this backend
         run_batches(staging.runtime)
         staging.worker(queues=[production.queue])
         assert staging.ended(staging.app.AsyncResult("everyone's")) == "done"

@@ -25,6 +25,7 @@ def path(local, key, tmp_path):
 def test_a_replay_has_the_stored_job_and_changes_nothing(make_site, key, monkeypatch):
     with make_site(tasks=TASKS) as site:
         worker = site.worker()
+        site.app.AsyncResult("failed").forget()  # other tests have used this id and this backend
         first = mail.s(key, EMAIL).set(task_id="failed", headers={"tenant": "acme"})
         (first | tasks.plain.s(f"{key}.next")).delay()
         before = site.row("failed")
