@@ -25,29 +25,29 @@ _MOST_BREAKERS = 200
 class Condition:
     ref: str
     count: int
-    #: Gives its subject and its detail, which may take a query.
-    describe: Callable[[], tuple[str, str]]
+    #: Gives its subject and its detail, which may take a query. None if it turns out to be over.
+    describe: Callable[[], tuple[str, str] | None]
     #: It is announced once it has been seen for so many seconds. With None, it only keeps an open alert open.
     after: float | None = 0.0
     is_growing: bool = False
 
 
 def incidents(runtime: Runtime) -> Iterator[Condition]:
-    store, now = runtime.need_failures(), time.time()
+    store, now, environment = runtime.need_failures(), time.time(), runtime.scope.environment
 
-    def describe(fingerprint: str) -> tuple[str, str]:
-        row = store.newest(RowFilter(fingerprint=fingerprint, statuses=(Status.FAILED,)))
+    def describe(fingerprint: str) -> tuple[str, str] | None:
+        row = store.newest(
+            RowFilter(fingerprint=fingerprint, statuses=(Status.FAILED,), environment=environment)
+        )
         if row is None:
-            return fingerprint, ""
+            return None
         message = redactor_for(runtime, row).text(row.exception_message)
         return f"{row.task_name}, {row.exception_type}", f"{row.exception_type}: {message}"
 
-    # The requeued are asked for twice, since a job may pass either way between one question and the next.
-    requeued = partial(
-        store.groups, RowFilter(statuses=(Status.REQUEUED,), environment=runtime.scope.environment), False
-    )
-    before, failed, after = requeued(), store.failed_causes(runtime.scope.environment), requeued()
-    for fingerprint, group in {g.fingerprint: g for g in (*before, *after, *failed)}.items():
+    requeued = store.groups(RowFilter(statuses=(Status.REQUEUED,), environment=environment), False)
+    for fingerprint, group in {
+        g.fingerprint: g for g in (*requeued, *store.failed_causes(environment))
+    }.items():
         is_failed, is_growing = group.status == Status.FAILED, now - group.last.timestamp() < QUIET_FOR
         is_ripe = is_failed and (not is_growing or now - group.first.timestamp() > AT_LAST)
         yield Condition(
@@ -57,6 +57,13 @@ def incidents(runtime: Runtime) -> Iterator[Condition]:
             0 if is_ripe else None,
             is_growing,
         )
+
+
+def has_jobs(runtime: Runtime, fingerprint: str) -> bool:
+    """Asked before an all-clear: a job may change its status between two counts, and a large table's is not new."""
+    statuses, environment = (Status.FAILED, Status.REQUEUED), runtime.scope.environment
+    where = RowFilter(fingerprint=fingerprint, statuses=statuses, environment=environment)
+    return bool(runtime.need_failures().groups(where, False))
 
 
 def open_breakers(runtime: Runtime) -> Iterator[Condition]:

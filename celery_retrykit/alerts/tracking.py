@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from celery_retrykit.alerts.conditions import SOURCES, Condition
+from celery_retrykit.alerts.conditions import SOURCES, Condition, has_jobs
 from celery_retrykit.log import logger, warn_rarely
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.alerts import Alert, Matter
@@ -53,14 +53,17 @@ class Tracker:
             for matter in [
                 each for each in self.matters.values() if each.about == kind and each.id not in found
             ]:
-                self._end(matter)
+                if not (kind == "incident" and matter.is_open and has_jobs(self.runtime, matter.ref)):
+                    self._end(matter)
 
     def _follow(self, id_: str, kind: str, now: Condition, is_announced: bool, was_cleared: bool) -> None:
         old = self.matters.get(id_) or Matter(id=id_, about=kind, ref=now.ref, subject="", since=time.time())
         if not old.is_open:
             since = old.since or time.time()
             if is_announced or (now.after is not None and time.time() - since >= now.after):
-                subject, detail = now.describe()
+                if not ((words := now.describe()) or is_announced):
+                    return
+                subject, detail = words or (now.ref, "")
                 new = old.but(
                     is_open=True,
                     subject=one_line(subject, 600),
@@ -81,9 +84,9 @@ class Tracker:
         elif old.is_surging:
             is_surging = now.is_growing and time.time() - old.since < _SURGE
             self.save(old.but(count=max(old.count, now.count), is_surging=is_surging))
-        elif now.count >= 10 * max(old.count, 1):
+        elif now.count >= 10 * max(old.count, 1) and (words := now.describe()):
             grown = old.but(count=now.count, since=time.time(), is_surging=now.is_growing)
-            self.save(self._told(grown, "grown", now.describe()[1], now.count))
+            self.save(self._told(grown, "grown", words[1], now.count))
 
     def _end(self, matter: Matter) -> None:
         new = matter.but(is_open=False, since=0.0)

@@ -1,8 +1,9 @@
-"""Counting failed rows by their cause, and by the parts of a cause. Each count reads an index and no row."""
+"""Counting failed rows by their cause, and by the parts of a cause."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from operator import add
 
 from django.db.models import Count, Max, Min
 
@@ -28,10 +29,15 @@ class Cause:
     count: int
     first_seen: datetime
     last_seen: datetime
-    #: The key of its newest row, and that row's environment. `look_into` finds them, and the largest parts.
+    #: The key of its newest row. `look_into` finds that, and the largest parts.
     newest: int | None = None
-    environment: str | None = None
     parts: list[Part] = field(default_factory=list)
+    #: How many of its rows each named environment has, if `count_environments` has counted them.
+    named: dict[str, int] = field(default_factory=dict)
+
+    def count_in(self, environment: str | None) -> int:
+        """With None, in all of them."""
+        return self.count - sum(jobs for name, jobs in self.named.items() if environment not in (None, name))
 
 
 def failed_rows(alias: str) -> FailedJobQuerySet:
@@ -45,14 +51,36 @@ def count_causes(rows: FailedJobQuerySet) -> list[Cause]:
     return largest_first([Cause(*group) for group in groups])
 
 
+def count_environments(rows: FailedJobQuerySet) -> list[Cause]:
+    """This reads the rows, where `count_causes` reads only an index."""
+    groups = rows.values_list("fingerprint", "environment").annotate(
+        jobs=Count("*"), first=Min("failed_at"), last=Max("failed_at")
+    )
+    causes: dict[str, Cause] = {}
+    for fingerprint, name, jobs, first, last in groups:
+        merge(causes, Cause(fingerprint, jobs, first, last, named={} if name is None else {name: jobs}))
+    return largest_first(list(causes.values()))
+
+
+def merge(causes: dict[str, Cause], new: Cause, combine: Callable[[int, int], int] = add) -> None:
+    if (old := causes.setdefault(new.fingerprint, new)) is not new:
+        old.count = combine(old.count, new.count)
+        old.first_seen, old.last_seen = min(old.first_seen, new.first_seen), max(old.last_seen, new.last_seen)
+        old.named |= {name: combine(old.named.get(name, 0), jobs) for name, jobs in new.named.items()}
+
+
+def newest_of(rows: FailedJobQuerySet, **alike: str | None) -> int | None:
+    return rows.filter(**alike).order_by("-failed_at").values_list("pk", flat=True).first()
+
+
 def largest_first(causes: list[Cause]) -> list[Cause]:
     return sorted(causes, key=lambda cause: (-cause.count, cause.fingerprint))
 
 
-def look_into(rows: FailedJobQuerySet, causes: Sequence[Cause], with_parts: bool = True) -> None:
+def look_into(rows: FailedJobQuerySet, causes: Sequence[Cause]) -> None:
     """In two queries, for a page of causes."""
     largest: dict[str, list[tuple[str | None, int, datetime]]] = {cause.fingerprint: [] for cause in causes}
-    groups = rows.filter(fingerprint__in=largest if with_parts else ()).values_list("fingerprint", "part")
+    groups = rows.filter(fingerprint__in=largest).values_list("fingerprint", "part")
     counted = groups.annotate(jobs=Count("*"), last=Max("failed_at")).order_by("-jobs", "part")
     for fingerprint, name, count, last in counted[:_MOST_PARTS]:
         if len(largest[fingerprint]) < _PARTS_KEPT:
@@ -61,15 +89,14 @@ def look_into(rows: FailedJobQuerySet, causes: Sequence[Cause], with_parts: bool
     times = {last for parts in largest.values() for *_, last in parts} | {cause.last_seen for cause in causes}
     # By time alone, since a database that is told the status too may choose the wrong index.
     then = FailedJobQuerySet(FailedJob, using=rows.db).filter(failed_at__in=times)
-    found = then.values_list("status", "fingerprint", "part", "environment", "failed_at").annotate(
-        one=Max("pk")
-    )
+    found = then.values_list("status", "fingerprint", "part", "failed_at").annotate(one=Max("pk"))
     of_parts, of_causes = {}, {}
-    for status, fingerprint, name, environment, _, pk in found.order_by("failed_at"):
+    for status, fingerprint, name, _, pk in found.order_by("failed_at"):
         if status == Status.FAILED:
-            of_parts[fingerprint, name], of_causes[fingerprint] = pk, (pk, environment)
+            of_parts[fingerprint, name] = of_causes[fingerprint] = pk
     for cause in causes:
-        cause.newest, cause.environment = of_causes.get(cause.fingerprint, (None, None))
+        # The row that was the newest may have been dealt with meanwhile.
+        cause.newest = of_causes.get(cause.fingerprint) or newest_of(rows, fingerprint=cause.fingerprint)
         cause.parts = [
             Part(count, last, newest)
             for name, count, last in largest[cause.fingerprint]

@@ -13,7 +13,16 @@ from pydantic import TypeAdapter
 
 from celery_retrykit.stores.controls import Controls
 from celery_retrykit.stores.scope import PLAIN
-from django_retrykit.stores.causes import Cause, count_causes, failed_rows, largest_first, look_into
+from django_retrykit.stores.causes import (
+    Cause,
+    count_causes,
+    count_environments,
+    failed_rows,
+    largest_first,
+    look_into,
+    merge,
+    newest_of,
+)
 from django_retrykit.stores.controls import DatabaseControls
 
 CENSUS_FORMAT = 1
@@ -26,7 +35,7 @@ _KIND, _NAME = "census", str(CENSUS_FORMAT)
 _EVERY, _REST_FACTOR, _LONGEST = 30.0, 10, 900.0
 #: A row is committed within this long of its time.
 _SETTLED = timedelta(seconds=5)
-_AT_ONCE, _MOST_LARGE = 50, 200
+_MOST_LARGE = 200
 
 
 @dataclass
@@ -53,12 +62,10 @@ class Census:
         census = _COUNTED.validate_json(stored[1])
         causes = {cause.fingerprint: cause for cause in self._not_emptied(census.causes)}
         since = self.rows.filter(failed_at__gte=census.at)
-        news = count_causes(since)
-        look_into(since, news[:_MOST_LARGE], with_parts=False)
-        for new in news:
-            if old := causes.get(new.fingerprint):
-                new = replace(new, count=old.count + new.count, first_seen=old.first_seen, parts=old.parts)
-            causes[new.fingerprint] = new
+        for new in count_environments(since.filter(generation=0)):
+            merge(causes, new)
+        for again in count_environments(since.filter(generation__gt=0)):  # the census may have these already
+            merge(causes, again, max)
         return Counted(largest_first(list(causes.values())), census.at)
 
     def take(self) -> float:
@@ -77,12 +84,10 @@ class Census:
     def _count(self) -> None:
         at = timezone.now() - _SETTLED
         rows = self.rows.filter(failed_at__lt=at)
-        causes = count_causes(rows)
-        large = [cause for cause in causes[:_MOST_LARGE] if cause.count > SMALL_CAUSE]
-        for cause in large:
-            look_into(rows, [cause])
-        for start in range(len(large), len(causes), _AT_ONCE):
-            look_into(rows, causes[start : start + _AT_ONCE], with_parts=False)
+        causes = count_environments(rows)
+        for cause in causes[:_MOST_LARGE]:
+            if cause.count > SMALL_CAUSE:
+                look_into(rows, [cause])
         fields = _COUNTED.dump_python(Counted(causes, at), mode="json", exclude_defaults=True)
         data = json.dumps({"v": CENSUS_FORMAT, **fields}, separators=(",", ":"))
         self.store.write(_KIND, _NAME, stored[0] if (stored := self._stored()) else 0, data)
@@ -98,8 +103,7 @@ class Census:
         def newest(cause: Cause, key: int | None, **alike: str | None) -> int | None:
             if key in found and found[key][:2] == ["failed", cause.fingerprint]:
                 return key
-            others = self.rows.filter(fingerprint=cause.fingerprint, **alike).order_by("-failed_at")
-            return others.values_list("pk", flat=True).first()
+            return newest_of(self.rows, fingerprint=cause.fingerprint, **alike)
 
         for cause in (cause for cause in causes if cause.parts):
             cause.newest, parts, cause.parts = newest(cause, cause.newest), cause.parts, []
@@ -108,7 +112,8 @@ class Census:
                     cause.parts.append(replace(part, newest=key))
                 else:
                     cause.count -= part.count
-        return [cause for cause in causes if cause.newest and cause.count]
+            cause.count *= bool(cause.newest)
+        return [cause for cause in causes if cause.count]
 
     def _has_many(self) -> bool:
         return self.rows[FEW_ROWS:].exists()

@@ -196,12 +196,12 @@ class DatabaseFailures:
                 c.fingerprint,
                 Status.FAILED,
                 None,
-                c.count,
+                jobs,
                 from_database(c.first_seen),
                 from_database(c.last_seen),
             )
             for c in census.read().causes
-            if environment is None or c.environment in (None, environment)
+            if (jobs := c.count_in(environment)) > 0
         ]
 
     def newest(self, where: RowFilter) -> Row | None:

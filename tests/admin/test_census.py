@@ -11,6 +11,7 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from celery_retrykit.alerts.conditions import incidents
+from celery_retrykit.alerts.tracking import Tracker
 from django_retrykit.models import Control, FailedJob
 from django_retrykit.stores import census
 from tests.admin.conftest import JOBS
@@ -99,6 +100,53 @@ def test_alerts_read_it_and_leave_out_another_environment(site):
     add("new", 1, ago=0)
     found = {each.ref: each.count for each in incidents(site.runtime)}
     assert found == {"large": 40, "middling": 25, "small": 3, "new": 1}
+
+
+def test_alerts_count_their_own_share_of_a_cause(site):
+    add("small", 1, ago=60, environment="staging")
+    add("theirs", 6, environment="staging")
+    add("theirs", 1, ago=60)
+    take()
+    add("large", 2, ago=0, environment="staging")
+    found = {each.ref: each.count for each in incidents(site.runtime)}
+    assert found == {"large": 40, "middling": 25, "small": 3, "theirs": 1}
+
+
+def test_an_old_count_neither_opens_nor_clears_an_incident(site):
+    def told():
+        (tracker := Tracker(site.runtime, lambda: None)).look()
+        return sorted(
+            (alert.ref, alert.news) for matter in tracker.matters.values() for alert in matter.alerts
+        )
+
+    FailedJob.objects.filter(fingerprint="small").update(status="discarded")
+    assert (opened := told()) == [("large", "opened"), ("middling", "opened")]
+    middling = FailedJob.objects.filter(fingerprint="middling")
+    middling.update(status="requeued")
+    take()
+    middling.update(status="failed")  # as a revoke does, which leaves their time as it was
+    assert told() == opened
+    middling.update(status="resolved")
+    assert ("middling", "cleared") in told()
+
+
+def test_a_job_that_fails_again_counts_once(shown):
+    FailedJob.objects.filter(fingerprint="middling").update(failed_at=timezone.now(), generation=1)
+    add("new", 2, ago=0, generation=1)
+    assert shown() == ALL | {"new": 2}
+
+
+def test_a_cause_outlives_its_newest_row_during_the_count(shown):
+    def discard_it(execute, sql, *rest):
+        if re.search(r"failed_at. IN", sql) and newest:
+            FailedJob.objects.filter(pk=newest.pop()).update(status="discarded")
+        return execute(sql, *rest)
+
+    newest = [FailedJob.objects.filter(fingerprint="middling").latest("failed_at").pk]
+    FailedJob.objects.filter(fingerprint="large").delete()
+    with connection.execute_wrapper(discard_it):
+        take()
+    assert (newest, shown()["middling"]) == ([], 24)
 
 
 def test_the_stored_format(site):
