@@ -33,7 +33,7 @@ class Sql:
         self.ago = (
             f"now() - ({size} - i) * interval '{2.5e6 / size} s'"
             if self.is_postgresql
-            else f"now(6) - INTERVAL ({size} - i) * {2.5e6 / size} SECOND"
+            else f"utc_timestamp(6) - INTERVAL ({size} - i) * {2.5e6 / size} SECOND"
         )
 
     def digest(self, *parts):
