@@ -108,8 +108,8 @@ PATCHES = (
     Patch(
         "pool-flush",
         "running_jobs",
-        "Wraps the prefork pool's flush, because Celery forgets jobs that its children have when the consumer stops",
-        "a shutdown or a lost connection can make such a job run twice, with all its retries",
+        "Wraps two methods of the prefork pool, because Celery forgets jobs that its children have",
+        "a shutdown, a lost connection or two children that exit at once can make a job run twice",
     ),
     Patch(
         "child-sigterm",

@@ -150,3 +150,19 @@ def test_a_job_that_delayed_delivery_doubles_runs_once(make_site, key):
                 plain.mail.apply_async((key, ["ok"]), task_id=key, countdown=3)
         site.ended(plain.mail.apply_async((f"{key}last", ["ok"]), countdown=5))
         assert ledger.count(key) == 1
+
+
+def test_two_children_that_exit_at_once(make_site, key):
+    with make_site(**OPTIONS | {"include": ["tests.plain_tasks", "tests.two_exits"]}) as site:
+        worker = site.worker("-P", "prefork", concurrency=2, loglevel="DEBUG")
+        site.ended(plain.mail.delay(key, ["ok"]))
+        children = sorted(worker.family()[1:], key=lambda child: child.pid)
+        for child in children:
+            child.suspend()
+        jobs = {key + name: plain.mail.delay(key + name, ["kill"]) for name in "ab"}
+        site.until(lambda: worker.log().count("TaskPool: Apply") == 3)
+        site.app.control.ping(limit=1, timeout=10)  # by now each child has been sent one
+        children[0].kill()
+        assert [(site.row(job.id).reason, ledger.count(name)) for name, job in jobs.items()] == [
+            ("crashed", 1)
+        ] * 2
