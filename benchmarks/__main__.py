@@ -9,6 +9,7 @@ import django
 
 NAMES = (
     "cpu",
+    "server",
     "inline",
     "idle",
     "waiting",
