@@ -120,6 +120,6 @@ match SITE["without"]:
     case "crash-count":
         RetryRequest.on_failure = Request.on_failure
     case "own-queue":
-        publisher.narrowed = _through_the_exchange
+        publisher.narrowed, publisher._is_simple = _through_the_exchange, lambda envelope: False
     case "start-marks":
         start_marks.begin = lambda job, arrival: job
