@@ -184,6 +184,8 @@ def test_a_cold_shutdown_leaves_running_jobs_to_the_next_worker(make_site, key, 
     with make_site(conf=QUICK_RETURN) as site:
         worker, result = site.worker("-P", pool), tasks.play.delay(key, ["gate", "ok"])
         site.until(lambda: ledger.read(key))
+        # Celery would wait for a job of whose start its main process has not heard yet.
+        site.until(lambda: result.id in str(site.app.control.inspect(timeout=0.5).active()))
         worker.process.send_signal(signal.SIGQUIT)
         worker.process.wait(60)
         site.worker()
