@@ -41,6 +41,8 @@ SETUPS = {
 }
 _THROUGH_THE_EXCHANGE = _SCHEDULED = 0.1
 _MOST_FAULTS = 100
+#: RabbitMQ can take this long to pass on what was in Celery's delayed delivery.
+_DELAYED_AFTER_A_RESTART = 180
 
 
 class Chaos:
@@ -79,7 +81,8 @@ class Chaos:
         self.faults.producer.kill()
         connection.close()
         self.jobs |= verdict.committed(self.site)
-        self.wait_until(self.is_over, patience=self.options.patience)
+        more = _DELAYED_AFTER_A_RESTART * self.site.config["is_quorum"]
+        self.wait_until(self.is_over, patience=self.options.patience + more)
         return verdict.report(self.site, self.jobs, self.faults)
 
     def is_over(self):
