@@ -2,11 +2,14 @@
 
 from celery_retrykit.guards.breaker_status import BreakerStatus
 from celery_retrykit.inline.retrier import Retrier, retry
-from celery_retrykit.operations.breakers import breakers, force_breaker
-from celery_retrykit.operations.erasing import Erased, erase
+from celery_retrykit.operations.controls.breakers import breakers, force_breaker
+from celery_retrykit.operations.controls.overrides import clear_override, override_policy
+from celery_retrykit.operations.controls.pauses import pause, resume
 from celery_retrykit.operations.errors import RequeueError
-from celery_retrykit.operations.overrides import clear_override, override_policy
-from celery_retrykit.operations.pauses import pause, resume
+from celery_retrykit.operations.privacy.erased import Erased
+from celery_retrykit.operations.privacy.erasing import erase
+from celery_retrykit.operations.search.found_jobs import FoundJob
+from celery_retrykit.operations.search.jobs import find_jobs
 from celery_retrykit.operations.waiting import WaitingJob, waiting_jobs
 from celery_retrykit.policy.backoff import Exponential, Fixed, Linear, Random, Steps
 from celery_retrykit.policy.context import current_context
@@ -25,6 +28,7 @@ from celery_retrykit.policy.outcomes import (
     StateError,
 )
 from celery_retrykit.policy.progress import Attempt
+from celery_retrykit.policy.resuming import StepError, StepInterrupted
 from celery_retrykit.policy.retry_policy import RetryContext, RetryPolicy
 from celery_retrykit.policy.rules import Rule
 from celery_retrykit.settings import get_policy
@@ -45,6 +49,7 @@ __all__ = [
     "Erased",
     "Exponential",
     "Fixed",
+    "FoundJob",
     "GiveUp",
     "HeldTooLong",
     "JobExpired",
@@ -62,6 +67,8 @@ __all__ = [
     "Rule",
     "Snooze",
     "StateError",
+    "StepError",
+    "StepInterrupted",
     "Steps",
     "WaitingJob",
     "breakers",
@@ -69,6 +76,7 @@ __all__ = [
     "current_context",
     "durable",
     "erase",
+    "find_jobs",
     "force_breaker",
     "get_policy",
     "override_policy",

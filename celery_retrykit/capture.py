@@ -85,6 +85,14 @@ def capture(error: BaseException) -> ErrorText:
     return ErrorText(kind, message, clean(masked(trace), TRACEBACK_LIMIT), _cause(error, kind, message))
 
 
+def answer_text(value: object) -> str:
+    """What a handler returned, for people to read. It is masked before it is cut."""
+    try:
+        return one_line(masked(repr(value)), 300)
+    except Exception:
+        return f"a {type(value).__name__}"
+
+
 def _cause(error: BaseException, kind: str, message: str) -> str:
     status = place = ""
     with suppress(Exception):

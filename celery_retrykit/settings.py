@@ -23,7 +23,7 @@ from celery_retrykit.policy.references import Listeners, load_listeners
 from celery_retrykit.policy.registry import Registry
 from celery_retrykit.policy.retry_policy import RetryPolicy
 from celery_retrykit.redaction import Redactor
-from celery_retrykit.stores.redis_cluster import SCHEMES as CLUSTER_SCHEMES
+from celery_retrykit.stores.redis.cluster import SCHEMES as CLUSTER_SCHEMES
 from celery_retrykit.stores.scope import Scope
 from celery_retrykit.stores.sealing import Keyring
 
@@ -67,6 +67,25 @@ class Retention(Model):
     failed: Duration | None = None
 
 
+def _check_above_zero(seconds: float) -> float:
+    if seconds <= 0:
+        raise PolicyError("must be longer than zero.")
+    return seconds
+
+
+class Expectation(Model):
+    """A task should succeed `every` so many seconds, and none of its runs should take longer than `longest`."""
+
+    every: Annotated[Duration, AfterValidator(_check_above_zero)] | None = None
+    longest: Annotated[Duration, AfterValidator(_check_above_zero)] | None = None
+
+
+def _check_expectation(expectation: Expectation) -> Expectation:
+    if not (expectation.every or expectation.longest):
+        raise PolicyError("needs 'every', 'longest' or both, such as {'every': '25h'}.")
+    return expectation
+
+
 def _to_retention(value: object) -> object:
     if isinstance(value, Mapping):
         return value
@@ -106,7 +125,7 @@ def _to_choice(value: object) -> object:
     """True, or names and globs. A word from the environment, such as "true", is not taken for a name."""
     switches = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False, "none": False}
     switch = switches.get(str(value).strip().lower() or "no")
-    return value if switch is None else ["*"] * switch
+    return value if switch is None else (["*"] if switch else [])
 
 
 def _resolved(aliases: dict[str, str]) -> dict[str, str]:
@@ -129,6 +148,10 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 class Settings(Model):
     PROTECT: Annotated[Names, BeforeValidator(_to_choice)] = ()
     PROTECT_EXCEPT: Names = ()
+    TRACK: Annotated[Names, BeforeValidator(_to_choice)] = ("*",)
+    TRACK_EXCEPT: Names = ()
+    HISTORY: Duration = 86400.0
+    EXPECT: dict[Name, Annotated[Expectation, AfterValidator(_check_expectation)]] = {}
     OUTBOX: Annotated[Names, BeforeValidator(_to_choice)] = ()
     ALIASES: Annotated[dict[Name, Name], AfterValidator(_resolved)] = {}
     POLICIES: dict[Name, Any] = {}
@@ -153,6 +176,25 @@ class Settings(Model):
     def redactor(self, more_names: Iterable[str] = ()) -> Redactor:
         return Redactor([*self.REDACT, *more_names], self.NEVER_REDACT)
 
+    def expectation_of(self, task_name: str) -> Expectation:
+        """Each field comes from the task's own entry in EXPECT, or else from the first glob that gives it."""
+        if task_name not in self._expectations:
+            patterns = sorted(self.EXPECT, key=lambda pattern: pattern != task_name)
+            found = [self.EXPECT[pattern] for pattern in patterns if matches(task_name, [pattern])]
+            self._expectations[task_name] = Expectation(
+                every=next((each.every for each in found if each.every), None),
+                longest=next((each.longest for each in found if each.longest), None),
+            )
+        return self._expectations[task_name]
+
+    def runs_too_long(self, task_name: str, seconds: float) -> bool:
+        longest = self.expectation_of(task_name).longest
+        return longest is not None and seconds > longest
+
+    @cached_property
+    def _expectations(self) -> dict[str, Expectation]:
+        return {}
+
     @cached_property
     def scope(self) -> Scope:
         return Scope(Keyring(self.ENCRYPTION_KEYS), self.ENVIRONMENT or "")
@@ -171,7 +213,9 @@ class Settings(Model):
         if self.METRICS and not find_spec("prometheus_client"):
             raise PolicyError("needs the extra 'prometheus' of celery-retrykit.", "METRICS", "RETRYKIT")
         with blame("RETRYKIT", "LISTENERS"):
-            return load_listeners(self.LISTENERS + ("celery_retrykit.metrics.Counting",) * bool(self.METRICS))
+            return load_listeners(
+                self.LISTENERS + (("celery_retrykit.background.metrics.Counting",) if self.METRICS else ())
+            )
 
 
 def django_settings() -> Any:

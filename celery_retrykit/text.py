@@ -26,7 +26,7 @@ def one_line(text: str, limit: int) -> str:
 
 
 def count_of(number: int, thing: str = "job") -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
+    return f"{number:,} {thing}{'' if number == 1 else 's'}"
 
 
 def explained(text: str) -> str:

@@ -6,9 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice, takewhile
 
-from celery_retrykit.operations import auto_requeue, breakers
+from celery_retrykit.operations import order
 from celery_retrykit.operations.arguments import redactor_for
 from celery_retrykit.operations.backlog import LATE, measure_lateness
+from celery_retrykit.operations.controls import breakers
+from celery_retrykit.operations.data_losses import describe_loss, recent_losses
+from celery_retrykit.operations.doubts import BATCH_NOTE, held_back
+from celery_retrykit.operations.requeue import auto_requeue
+from celery_retrykit.policy.decision import Reason
 from celery_retrykit.policy.durations import in_words
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.batches import BatchStatus
@@ -42,6 +47,10 @@ def incidents(runtime: Runtime) -> Iterator[Condition]:
         if row is None:
             return None
         message = redactor_for(runtime, row).text(row.exception_message)
+        if behind := order.count_behind(runtime, [fingerprint]).get(fingerprint):
+            message += f"\n{order.behind_in_words(behind)}"
+        if row.reason == Reason.LOST:
+            return "lost jobs", f"The newest is a job of {row.task_name}. {message}"
         return f"{row.task_name}, {row.exception_type}", f"{row.exception_type}: {message}"
 
     requeued = store.groups(RowFilter(statuses=(Status.REQUEUED,), environment=environment), False)
@@ -72,7 +81,7 @@ def open_breakers(runtime: Runtime) -> Iterator[Condition]:
         is_shut = status.held or (status.until and status.until.timestamp() > time.time())
         if status.state != "closed" and not status.forced:
             words = breakers.title_of(status.name, status.key), f"{status.progress}."
-            yield Condition(status.id, status.held, _given(words), STAYS_OPEN if is_shut else None)
+            yield Condition(status.id, status.held, given(words), STAYS_OPEN if is_shut else None)
 
 
 def paused_batches(runtime: Runtime) -> Iterator[Condition]:
@@ -83,9 +92,9 @@ def paused_batches(runtime: Runtime) -> Iterator[Condition]:
         if (
             batch.status == BatchStatus.PAUSED
             and batch.by != auto_requeue.BY
-            and not batch.note.startswith("Paused by")
+            and not batch.note.startswith(("Paused by", BATCH_NOTE))
         ):
-            yield Condition(batch.id, batch.total - batch.sent, _given((batch.title, batch.note)))
+            yield Condition(batch.id, batch.total - batch.sent, given((batch.title, batch.note)))
 
 
 def late_jobs(runtime: Runtime) -> Iterator[Condition]:
@@ -93,12 +102,30 @@ def late_jobs(runtime: Runtime) -> Iterator[Condition]:
         due = (takewhile(lambda job: job.due < time.time(), store.waiting()) for store in runtime.parking)
         count = sum(1 for _ in islice(chain.from_iterable(due), 10_000))
         yield Condition(
-            "", count, _given(("waiting jobs", f"They are overdue by up to {in_words(lateness)}."))
+            "", count, given(("waiting jobs", f"They are overdue by up to {in_words(lateness)}."))
         )
 
 
-def _given(words: tuple[str, str]) -> Callable[[], tuple[str, str]]:
+def lost_data(runtime: Runtime) -> Iterator[Condition]:
+    for loss in recent_losses(runtime):
+        yield Condition(f"{loss.before:.3f}", 0, given((loss.server, describe_loss(runtime, loss))))
+
+
+def held_back_jobs(runtime: Runtime) -> Iterator[Condition]:
+    if found := held_back(runtime):
+        count = found.parked + found.requeues + found.missing
+        yield Condition("", count, given(("the database may be a copy", found.words)))
+
+
+def given(words: tuple[str, str]) -> Callable[[], tuple[str, str]]:
     return lambda: words
 
 
-SOURCES = {"incident": incidents, "breaker": open_breakers, "batch": paused_batches, "late": late_jobs}
+SOURCES = {
+    "incident": incidents,
+    "breaker": open_breakers,
+    "batch": paused_batches,
+    "late": late_jobs,
+    "data_loss": lost_data,
+    "held_back": held_back_jobs,
+}

@@ -1,12 +1,15 @@
 """Turning what is wrong into alerts: one as it begins, one each time that it grows tenfold, and one as it ends."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
 
-from celery_retrykit.alerts.conditions import SOURCES, Condition, has_jobs
-from celery_retrykit.log import logger, warn_rarely
+from celery_retrykit.alerts.conditions import Condition, has_jobs
+from celery_retrykit.log import logger
+from celery_retrykit.outages.reporting import report_failure
 from celery_retrykit.runtime import Runtime
-from celery_retrykit.stores.alerts import Alert, Matter
+from celery_retrykit.stores.alerts import Alert, AlertState
+from celery_retrykit.stores.controls import R
 from celery_retrykit.text import one_line
 
 #: For at most so long, growth is taken for a part of the start.
@@ -20,44 +23,57 @@ _TITLES = {
     },
     "breaker": {"opened": "Breaker stays open", "cleared": "Breaker no longer open"},
     "batch": {"opened": "Requeue paused", "cleared": "Requeue no longer paused"},
+    "data_loss": {"opened": "A server has lost data", "cleared": "No more data was lost"},
+    "held_back": {"opened": "Jobs are held back", "cleared": "Jobs are no longer held back"},
     "late": {"opened": "Jobs are late", "cleared": "Jobs are on time again"},
+    "unread": {"opened": "Queue has no reader", "cleared": "Queue no longer waits for a reader"},
+    "stalled": {"opened": "Queue is not moving", "cleared": "Queue is no longer stalled"},
+    "stuck": {"opened": "Worker is stuck", "cleared": "Worker is no longer stuck"},
+    "missed": {"opened": "Task has not succeeded in time", "cleared": "Task is no longer overdue"},
+    "overrun": {"opened": "Task runs too long", "cleared": "Task no longer runs too long"},
 }
+T = TypeVar("T")
+
+
+class Superseded(Exception):
+    """Another process has changed what this one has read. It may be a second leader, so this pass stops."""
 
 
 class Tracker:
-    """Whoever has the turn makes one."""
+    """The leader makes one for each pass."""
 
-    def __init__(self, runtime: Runtime, keep_turn: Callable[[], None]) -> None:
-        self.runtime, self.controls, self.keep_turn = runtime, runtime.need_controls(), keep_turn
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime, self.controls = runtime, runtime.need_controls()
         self.announcer = runtime.database.alerts if runtime.database else None
-        self.matters = {matter.id: matter for matter in self.controls.all(Matter)}
-        self._last_at = max(
-            (alert.at for each in self.matters.values() for alert in each.alerts), default=0.0
-        )
+        self.states = {state.id: state for state in self.controls.all(AlertState)}
+        self._last_at = max((alert.at for each in self.states.values() for alert in each.alerts), default=0.0)
 
-    def look(self) -> None:
-        for kind, source in SOURCES.items():
+    def look(self, sources: Mapping[str, Callable[[T], Iterable[Condition]]], subject: T) -> None:
+        """Each source finds the conditions of one kind in the subject."""
+        for kind, source in sources.items():
             try:
-                found = {f"{kind}:{each.ref}": each for each in source(self.runtime)}
+                found = {f"{kind}:{each.ref}": each for each in source(subject)}
             except Exception as error:  # which is no all-clear
-                warn_rarely(f"Cannot look for alerts of the kind {kind!r}", error)
+                report_failure(f"Cannot look for alerts of the kind {kind!r}", error)
                 continue
             new = [
                 each.ref
                 for id_, each in found.items()
-                if not (id_ in self.matters and self.matters[id_].is_open)
+                if not (id_ in self.states and self.states[id_].is_open)
             ]
             history = self.announcer.history_of(new) if self.announcer and kind == "incident" and new else {}
             for id_, condition in found.items():
                 self._follow(id_, kind, condition, *history.get(condition.ref, (False, False)))
-            for matter in [
-                each for each in self.matters.values() if each.about == kind and each.id not in found
+            for state in [
+                each for each in self.states.values() if each.about == kind and each.id not in found
             ]:
-                if not (kind == "incident" and matter.is_open and has_jobs(self.runtime, matter.ref)):
-                    self._end(matter)
+                if not (kind == "incident" and state.is_open and has_jobs(self.runtime, state.ref)):
+                    self._end(state)
 
     def _follow(self, id_: str, kind: str, now: Condition, is_announced: bool, was_cleared: bool) -> None:
-        old = self.matters.get(id_) or Matter(id=id_, about=kind, ref=now.ref, subject="", since=time.time())
+        old = self.states.get(id_) or AlertState(
+            id=id_, about=kind, ref=now.ref, subject="", since=time.time()
+        )
         if not old.is_open:
             since = old.since or time.time()
             if is_announced or (now.after is not None and time.time() - since >= now.after):
@@ -88,38 +104,42 @@ class Tracker:
             grown = old.but(count=now.count, since=time.time(), is_surging=now.is_growing)
             self.save(self._told(grown, "grown", words[1], now.count))
 
-    def _end(self, matter: Matter) -> None:
-        new = matter.but(is_open=False, since=0.0)
-        self.save(self._told(new, "cleared", "", 0) if matter.is_open else new)
-        if matter.is_open:
+    def _end(self, state: AlertState) -> None:
+        new = state.but(is_open=False, since=0.0)
+        self.save(self._told(new, "cleared", "", 0) if state.is_open else new)
+        if state.is_open:
             self._mark(new)
 
-    def _mark(self, matter: Matter) -> None:
-        if self.announcer and matter.about == "incident":
-            self.announcer.mark([matter.ref], matter.is_open)
+    def _mark(self, state: AlertState) -> None:
+        if self.announcer and state.about == "incident":
+            self.announcer.mark([state.ref], state.is_open)
 
-    def _told(self, matter: Matter, news: str, detail: str, count: int) -> Matter:
+    def _told(self, state: AlertState, news: str, detail: str, count: int) -> AlertState:
         self._last_at = max(time.time(), self._last_at + 0.00001)  # a channel's progress is one such time
-        title = one_line(f"{_TITLES[matter.about][news]}: {matter.subject}", 200)
-        link = self.announcer.link(matter.about, matter.ref) if self.announcer else None
+        title = one_line(f"{_TITLES[state.about][news]}: {state.subject}", 200)
+        link = self.announcer.link(state.about, state.ref) if self.announcer else None
         logger.warning("%s", title)
         alert = Alert(
-            kind=matter.about,
+            kind=state.about,
             news=news,
-            ref=matter.ref,
+            ref=state.ref,
             title=title,
-            detail=one_line(detail, 500),
+            detail=one_line(detail, 500 if state.about == "incident" else 1000),
             count=count,
             link=link,
             at=self._last_at,
         )
-        return matter.but(alerts=(*matter.alerts[-19:], alert))
+        return state.but(alerts=(*state.alerts[-19:], alert))
 
-    def save(self, matter: Matter) -> None:
-        if matter == self.matters.get(matter.id):
+    def store(self, record: R) -> R:
+        if (stored := self.controls.save(record)) is None:
+            raise Superseded
+        return stored
+
+    def save(self, state: AlertState) -> None:
+        if state == self.states.get(state.id):
             return
-        self.keep_turn()
-        if matter.is_open or matter.alerts or matter.since:
-            self.matters[matter.id] = self.controls.save(matter) or matter
+        if state.is_open or state.alerts or state.since:
+            self.states[state.id] = self.store(state)
         else:
-            self.controls.delete(self.matters.pop(matter.id, matter))
+            self.controls.delete(self.states.pop(state.id, state))

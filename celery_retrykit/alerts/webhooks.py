@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 
 from celery_retrykit.alerts import wording
 from celery_retrykit.capture import digest
+from celery_retrykit.outages.threads import Threads
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.alerts import Alert, Channel
-from celery_retrykit.threads import Threads
 
 TIMEOUT = 5.0
 _threads = Threads("webhooks")

@@ -26,7 +26,7 @@ def body(alerts: Sequence[Alert], quote: Callable[[str], str] = str) -> str:
     blocks = []
     for alert in largest(alerts):
         lines = [quote(alert.title), alert.detail and quote(alert.detail)]
-        if alert.news != "cleared":
+        if alert.news != "cleared" and alert.kind != "missed":
             lines.append(f"{'Failed jobs' if alert.kind == 'incident' else 'Jobs'} now: {alert.count:,}")
         lines += [f"Fingerprint: {alert.ref}" * (alert.kind == "incident"), alert.link or ""]
         blocks.append("\n".join(filter(None, lines)))

@@ -1,1 +1,1 @@
-"""A job on its way from whoever sends it: the outbox, unique jobs, and a canvas's next steps. Start at `sends`."""
+"""The wrappers on Celery's ways to send a job, which lead to sending/submit.py. Start at `sends`."""

@@ -5,7 +5,12 @@ from typing import Any
 
 from celery import current_app
 
+from celery_retrykit.execution.cover import cover_of
+from celery_retrykit.jobs.signatures import own_policy
+from celery_retrykit.policy.guards import OrderedSpec
+from celery_retrykit.policy.retry_policy import RetryPolicy
 from celery_retrykit.runtime import Runtime, get_runtime
+from celery_retrykit.sending.message import Fallback
 from celery_retrykit.settings import matches
 
 
@@ -15,20 +20,42 @@ def known_tasks(runtime: Runtime) -> Mapping[str, Any]:
     return tasks
 
 
+def policy_for(runtime: Runtime, name: str) -> RetryPolicy | None:
+    """The fields that a sender acts on. None for a task that has no policy, as far as this process knows."""
+    settings, task = runtime.settings, known_tasks(runtime).get(runtime.settings.ALIASES.get(name, name))
+    if task is None:
+        return settings.registry.for_sender(name, None) if name in settings.TASKS else None
+    has_policy = cover_of(task, settings).has_policy
+    return settings.registry.for_sender(task.name, own_policy(task)) if has_policy else None
+
+
+def order_of(runtime: Runtime, name: str) -> OrderedSpec | None:
+    """None too where the sender lacks the Django app. Its jobs take their turns as they arrive."""
+    return policy.ordered if runtime.database and (policy := policy_for(runtime, name)) else None
+
+
 def is_outboxed(runtime: Runtime, name: str) -> bool:
-    """A task's own `outbox` wins over the setting."""
+    """A task's own `outbox` wins over the setting. An ordered job always is, since it commits with its turn."""
+    if order_of(runtime, name):
+        return True
     own = getattr(known_tasks(runtime).get(name), "outbox", None)
     return own if isinstance(own, bool) else matches(name, runtime.settings.OUTBOX)
 
 
+def fallback_for(runtime: Runtime, name: str) -> Fallback:
+    return Fallback.OUTBOX if is_outboxed(runtime, name) else Fallback.PARKING
+
+
 def is_in_use(runtime: Runtime) -> bool:
+    """By the setting, or by a task's option."""
     tasks = list(known_tasks(runtime).values())
     return bool(runtime.settings.OUTBOX) or any(getattr(task, "outbox", None) is True for task in tasks)
 
 
 def has_an_outboxed_member(runtime: Runtime, canvas: Any) -> bool:
     """Then all of its first messages are, since a part of a canvas would wait for ever for the rest."""
-    return is_in_use(runtime) and any(is_outboxed(runtime, name) for name in _names(canvas))
+    may_have_one = is_in_use(runtime) or any(order_of(runtime, name) for name in list(known_tasks(runtime)))
+    return may_have_one and any(is_outboxed(runtime, name) for name in _names(canvas))
 
 
 def is_for_another_broker(runtime: Runtime, options: Mapping[str, Any]) -> bool:

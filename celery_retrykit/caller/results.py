@@ -44,6 +44,12 @@ def install() -> None:
     wrap(RPCBackend, "on_task_call", _on_task_call)
 
 
+def forget_subscription(result: Any) -> None:
+    """For an AsyncResult that is about to get another task id."""
+    if isinstance(result.backend, RedisBackend):
+        _unsubscribed(result.backend.result_consumer).discard(result.id)
+
+
 def _unsubscribed(consumer: Any) -> set[str]:
     return vars(consumer).setdefault("retrykit_unsubscribed", set())  # type: ignore[no-any-return]
 

@@ -1,75 +1,85 @@
-"""Sending a unique job: its key and its message are stored together, or the job that has the key is found."""
+"""A call of `send_task` for a unique job: its key, and the AsyncResult of the job that will run for it."""
 
-import json
-import pickle
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from celery_retrykit.caller.choice import known_tasks
-from celery_retrykit.caller.posting import can_join, off_the_event_loop, send_once_committed
-from celery_retrykit.caller.transactions import after_commit, open_transactions
+from celery_retrykit.caller import ordered, results
+from celery_retrykit.caller.choice import known_tasks, policy_for
+from celery_retrykit.caller.recording import record
 from celery_retrykit.capture import digest
-from celery_retrykit.execution.cover import cover_of
-from celery_retrykit.guards.gate import key_text, key_value
+from celery_retrykit.guards.keys import arguments_text, key_text, key_value, within_tenant
 from celery_retrykit.jobs import revocations
-from celery_retrykit.jobs.outbox import Letter, send_parked
-from celery_retrykit.jobs.signatures import ANY_ARGUMENTS, own_policy, signature_of
-from celery_retrykit.log import warn_rarely
+from celery_retrykit.jobs.signatures import ANY_ARGUMENTS, signature_of
+from celery_retrykit.messages.envelope import tenant_of
 from celery_retrykit.messages.header import UniqueKey
+from celery_retrykit.outages.reporting import report_failure
 from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.policy.guards import UniqueSpec
-from celery_retrykit.runtime import HOW_TO_STORE, Runtime
-from celery_retrykit.stores.redis_unique import RedisUniqueKeys
-from celery_retrykit.stores.unique import Holder
+from celery_retrykit.runtime import Runtime
+from celery_retrykit.sending.message import Fallback
+from celery_retrykit.sending.outbox import apart_from_the_sender
+from celery_retrykit.sending.submit import Follows, awaited_transactions, submit
+from celery_retrykit.waiting.unique_keys import live_holder
 
-_MOST_TRIES = 50
 _UNTIL_WORKERS_KNOW = 60.0
 
 
-#: Makes the job's message, under the task id that it is given or else under its own.
-Write = Callable[[str | None], Letter]
-
-
 def spec_for(runtime: Runtime, name: str) -> UniqueSpec | None:
-    settings, task = runtime.settings, known_tasks(runtime).get(runtime.settings.ALIASES.get(name, name))
-    if task is None:
-        return settings.registry.unique_for(name, None) if name in settings.TASKS else None
-    has_policy = cover_of(task, settings).has_policy
-    return settings.registry.unique_for(task.name, own_policy(task)) if has_policy else None
+    return policy.unique if (policy := policy_for(runtime, name)) else None
 
 
-def key_for(
-    runtime: Runtime, name: str, spec: UniqueSpec, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> str | None:
+def key_for(runtime: Runtime, name: str, spec: UniqueSpec, options: Mapping[str, Any]) -> UniqueKey | None:
     """None for a job that lacks a key, and so is no other's duplicate."""
-    task = runtime.task_named(name)
+    task, args, kwargs = runtime.task_named(name), options.get("args") or (), options.get("kwargs") or {}
     signature = signature_of(task) if task else ANY_ARGUMENTS
     if spec.key is None:
-        bound = signature.bind_partial(*args, **kwargs)
-        bound.apply_defaults()
-        # Not by `str`, which can be the same for two different objects.
-        text = json.dumps(bound.arguments, sort_keys=True, default=lambda value: pickle.dumps(value, 4).hex())
+        text = arguments_text(signature, args, kwargs)
     elif task is None and args and isinstance(spec.key, str) and spec.key not in kwargs:
         problem = f"this process has not imported the task, so pass {spec.key!r} by name."
         raise PolicyError(problem, "unique", f"Task {name!r}")
     else:
         text = key_text(key_value(spec.key, signature, args, kwargs)) or ""
-    return digest(spec.name or (task.name if task else name), text + runtime.scope.suffix) if text else None
+    if not text:
+        return None
+    text = within_tenant(text, tenant_of(options.get("headers") or {})) + runtime.scope.suffix
+    key = digest(spec.name or (task.name if task else name), text)
+    return UniqueKey(key=key, ttl=spec.ttl, replaces=spec.on_conflict == "replace", is_pending=True)
 
 
-def send(runtime: Runtime, spec: UniqueSpec, key: str, write: Write) -> str:
-    """Returns the task id of the job that will run."""
-    runtime = off_the_event_loop(runtime)
-    if open_transactions() and not can_join(runtime):
-        # The key cannot be rolled back with this transaction, so it is taken only afterwards.
-        if spec.on_conflict == "drop" and runtime.unique_keys and (first := runtime.unique_keys.holder(key)):
-            return first.task_id
-        letter = write(None)
-        after_commit(partial(_send_late, runtime, spec, key, letter))
-        return letter.envelope.task_id
-    return _send(runtime, spec, key, write)
+def send(
+    runtime: Runtime,
+    key: UniqueKey,
+    follows: Follows,
+    name: str,
+    own: Callable[..., Any],
+    options: dict[str, Any],
+) -> Any:
+    """Returns an AsyncResult. In a transaction, it has the id of this send until the commit."""
+    runtime.need_unique_keys()
+    is_dropped_at_once = not (key.replaces or awaited_transactions(runtime, follows))
+    if is_dropped_at_once and (holder := live_holder(apart_from_the_sender(runtime), key.key)):
+        # No message is made, so no signal says that one was published.
+        result = (options.get("result_cls") or runtime.app.AsyncResult)(holder.task_id)
+        result.ignored = bool(options.get("ignore_result"))
+    else:
+        result, message = record(
+            runtime, partial(own, name, **options | {"add_to_parent": False}), Fallback.OUTBOX
+        )
+        assert message
+        envelope = ordered.in_line(runtime, name, message.envelope, options)  # it takes its turn with its key
+        envelope = envelope.with_headers(envelope.header().but(unique=key))
+        submit(runtime, replace(message, envelope=envelope, when_judged=partial(_point_at, result)), follows)
+    if (parent := runtime.app.current_worker_task) and options.get("add_to_parent", True):
+        parent.add_trail(result)
+    return result
+
+
+def _point_at(result: Any, task_id: str) -> None:
+    if result.id != task_id:
+        results.forget_subscription(result)
+        result.id = task_id
 
 
 def note_revoked(runtime: Runtime, task_ids: Iterable[object]) -> None:
@@ -78,54 +88,7 @@ def note_revoked(runtime: Runtime, task_ids: Iterable[object]) -> None:
         if any(spec_for(runtime, name) for name in {*known_tasks(runtime), *runtime.settings.TASKS}):
             for task_id in task_ids:
                 revocations.remember(runtime.detached, str(task_id), _UNTIL_WORKERS_KNOW)
-    except Exception as error:
-        warn_rarely("Cannot note a revoke; a unique job keeps its key until a worker has heard", error)
-
-
-def _is_revoked(runtime: Runtime, holder: Holder) -> bool:
-    try:
-        return bool(revocations.revoked(runtime, [holder.task_id]))
-    except Exception as error:
-        warn_rarely("Cannot check whether a unique job is revoked", error)
-        return False
-
-
-def _send_late(runtime: Runtime, spec: UniqueSpec, key: str, letter: Letter) -> None:
-    def under(task_id: str | None) -> Letter:
-        envelope = letter.envelope.renamed(task_id) if task_id else letter.envelope
-        return replace(letter, envelope=envelope)
-
-    _send(runtime, spec, key, under)
-
-
-def _send(runtime: Runtime, spec: UniqueSpec, key: str, write: Write) -> str:
-    if (keys := runtime.unique_keys) is None:
-        raise PolicyError(f"there is nowhere to keep its keys. {HOW_TO_STORE}", "unique")
-    replaces, has_left = spec.on_conflict == "replace", None
-    for _ in range(_MOST_TRIES):
-        old = keys.holder(key)
-        is_live = old and not _is_revoked(runtime, old)
-        if old and is_live and not replaces:
-            return old.task_id
-        # A job that has left the store may have read its data already. The last arguments need a run of their own.
-        same = old if old and is_live and old.token and old != has_left else None
-        letter = write(same.task_id if same else None)
-        header = letter.envelope.header().but(unique=UniqueKey(key=key, ttl=spec.ttl))
-        header = header.but(job=same.job) if same else header
-        why = "scheduled" if replaces and letter.wait else letter.why
-        letter = replace(letter, envelope=letter.envelope.with_headers(header), why=why)
-        parked, wait = letter.to_park(runtime)
-        new = Holder(header.job, letter.envelope.task_id, parked.token * (why == "scheduled"))
-        if keys.take(key, old, new, spec.ttl, parked, wait):
-            if open_transactions():
-                send_once_committed(runtime, letter, parked)
-            elif why != "scheduled":
-                store: Any = (
-                    keys
-                    if isinstance(keys, RedisUniqueKeys)
-                    else runtime.database and runtime.database.outbox
-                )
-                send_parked(runtime, store.hand_over, [(letter, parked)])
-            return new.task_id
-        has_left = same
-    raise RuntimeError("The job was not sent: its unique key keeps changing hands.")
+    except Exception as error:  # Celery's own revoke must still be sent
+        report_failure(
+            "Cannot store a revoke, so a unique job keeps its key until a worker gets the revoke", error
+        )

@@ -12,19 +12,43 @@ from celery_retrykit.cli import (
     acting,
     batches,
     breakers,
+    console,
     data,
     deployment,
+    doctor,
     failed,
+    fleet,
+    held_back,
     history,
+    jobs,
     steering,
     waiting,
 )
+from celery_retrykit.diagnosis import project_app
 from celery_retrykit.log import error_line
 from celery_retrykit.operations.errors import RequeueError
 from celery_retrykit.policy.errors import PolicyError
 
+#: The headings of --help.
+_SECTIONS = {
+    "Is anything wrong?": ("doctor", "health", "console", "queues", "workers", "breakers"),
+    "Find a job": ("jobs", "list", "show", "waiting"),
+    "Deal with failed jobs": ("requeue", "discard", "batches", "auto-requeue", "export", "replay"),
+    "Steer the workers": ("pause", "resume", "override", "policies"),
+    "Look back": ("report", "activity"),
+    "Look after the deployment": ("confirm", "dispatch", "drain", "erase", "rotate-keys"),
+}
+
 
 class _Group(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in _SECTIONS.items():
+            formatter.write(f"\n{title}\n")
+            with formatter.indentation():
+                formatter.write_dl(
+                    [(name.ljust(12), self.commands[name].get_short_help_str(200)) for name in names]
+                )
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -43,10 +67,13 @@ class _Group(click.Group):
 def retrykit(ctx: click.Context) -> None:
     """Look at failed and waiting jobs, and act on them."""
     app = ctx.obj = getattr(ctx.obj, "app", None) or current_app
+    if not project_app.is_loaded(app):
+        raise click.ClickException(f"{project_app.NOT_LOADED} {project_app.HOW_TO_LOAD}")
     app.loader.import_default_modules()
 
 
 for _command in (
+    *jobs.COMMANDS,
     *failed.COMMANDS,
     *acting.COMMANDS,
     *waiting.COMMANDS,
@@ -54,7 +81,11 @@ for _command in (
     *breakers.COMMANDS,
     *steering.COMMANDS,
     *data.COMMANDS,
+    *held_back.COMMANDS,
     *history.COMMANDS,
+    *fleet.COMMANDS,
     *deployment.COMMANDS,
+    *doctor.COMMANDS,
+    *console.COMMANDS,
 ):
     retrykit.add_command(_command)

@@ -1,5 +1,6 @@
 """The commands that requeue and discard."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
@@ -19,12 +20,18 @@ from celery_retrykit.cli.output import (
     say_json,
     user,
 )
-from celery_retrykit.operations import batches, readiness, search
-from celery_retrykit.operations.dry_run import obstacle
+from celery_retrykit.operations import readiness
 from celery_retrykit.operations.errors import RequeueError
-from celery_retrykit.operations.queues import doubt_about
-from celery_retrykit.operations.requeue import ONE_BY_ONE, REQUEUEABLE, Requeuer, whereabouts
+from celery_retrykit.operations.rates import check_rate
+from celery_retrykit.operations.requeue import batches, cautions
+from celery_retrykit.operations.requeue.actions import ONE_BY_ONE, REQUEUEABLE, Requeuer, whereabouts
+from celery_retrykit.operations.requeue.dry_run import obstacle
+from celery_retrykit.operations.requeue.queues import warning_about
+from celery_retrykit.operations.requeue.resuming import PACED_ONLY_RESUMES, RUN, SKIP, Resuming, typed_result
+from celery_retrykit.operations.search import query as search
+from celery_retrykit.operations.workflows.consequences import MOST_ROWS, of_rows
 from celery_retrykit.runtime import get_runtime
+from celery_retrykit.stores.batches import SENDABLE
 from celery_retrykit.stores.failures import Row, Status
 from celery_retrykit.text import count_of
 
@@ -40,14 +47,32 @@ class _BulkAction:
             options.pop(name) for name in ("dry_run", "as_json", "everything")
         )
         queue, self.any_environment = options.pop("queue", None), options.pop("any_environment")
+        resuming = options.pop("resuming", Resuming())
         if not (everything or any(options.values())):
             raise click.UsageError("Name the jobs by id or with a filter, or pass --all.")
         options["ids"] = search.whole_ids(self.runtime, options["ids"])
         self.where, self.unknown = where(self.runtime, options), set(options["ids"])
-        self.requeuer = Requeuer(self.runtime, by=user(), queue=queue, any_environment=self.any_environment)
+        self.requeuer = Requeuer(
+            self.runtime, by=user(), queue=queue, any_environment=self.any_environment, resuming=resuming
+        )
         self.matched = self.done = 0
         self.facts: dict[str, Any] = {}
         self.lines: list[str] = []
+        found = filter(self._is_eligible, self.runtime.need_failures().find(self.where))
+        newest = list(islice(found, MOST_ROWS + 1))
+        self.consequences = of_rows(self.runtime, "requeue" if verb == "requeued" else "discard", newest)
+        self.cautions = cautions.of_rows(self.runtime, newest) if verb == "requeued" else []
+
+    def check_the_queue(self) -> None:
+        """Warn before anything is sent. A person at a terminal is asked, too."""
+        if warning := warning_about(self.runtime, self.requeuer.queue):
+            say(warning, err=True)
+            if sys.stdin.isatty() and not self.dry_run:
+                click.confirm("Send them there all the same?", abort=True, err=True)
+
+    def _is_eligible(self, row: Row) -> bool:
+        is_own = self.any_environment or not self.runtime.scope.is_foreign(row.environment)
+        return is_own and row.state in self.allowed
 
     def rows(self) -> Iterator[Row]:
         found = self.runtime.need_failures().find(self.where)
@@ -64,7 +89,7 @@ class _BulkAction:
                 self.requeuer.skipped[whereabouts(row)] += 1
 
     def unowned(self) -> Iterator[Row]:
-        """A row that is named by its id is taken from a batch too."""
+        """Leave out the rows that a batch is going to send, unless they are named by their ids."""
         rows = self.rows()
         while page := list(islice(rows, _PAGE)):
             owners = (
@@ -90,9 +115,13 @@ class _BulkAction:
             )
 
     def rehearse(self) -> None:
-        store = self.runtime.need_failures()
+        store, is_decided = self.runtime.need_failures(), self.requeuer.resuming.changes_the_message
         groups = Counter(
-            (r.task_name, self.requeuer.queue or r.queue, obstacle(self.runtime, r, store.message(r.job_id)))
+            (
+                r.task_name,
+                self.requeuer.queue or r.queue,
+                obstacle(self.runtime, r, store.message(r.job_id), is_decided),
+            )
             for r in self.unowned()
         )
         self.done = groups.total()
@@ -118,11 +147,13 @@ class _BulkAction:
     def report(self) -> None:
         skipped, trouble = self.matched - self.done, self.requeuer.trouble
         unroutable = self.requeuer.unroutable
-        self.done -= len(unroutable) * (self.verb == "requeued")
+        self.done -= len(unroutable) if self.verb == "requeued" else 0
         is_sent = self.verb == "requeued" and self.done and not (self.dry_run or trouble)
         warnings = readiness.obstacles(self.runtime, sorted(self.requeuer.queues)) if is_sent else []
+        warnings += self.cautions
         if self.as_json:
             self.facts["warnings"] = warnings
+            self.facts |= {"workflows": self.consequences} if self.consequences else {}
             counts = {
                 "dry_run": self.dry_run,
                 "matched": self.matched,
@@ -132,11 +163,9 @@ class _BulkAction:
             say_json(counts | {"unknown_ids": sorted(self.unknown), "not_sent_because": trouble} | self.facts)
         else:
             tense = "would be " if self.dry_run else "will be " if "batch" in self.facts else ""
-            say("\n".join([f"{count_of(self.done)} {tense}{self.verb}.", *self.lines]))
+            say("\n".join([f"{count_of(self.done)} {tense}{self.verb}.", *self.lines, *self.consequences]))
             for warning in warnings:
                 say(warning, err=True)
-        if doubt := doubt_about(self.runtime, self.requeuer.queue):
-            say(doubt, err=True)
         problems = [f"No job matches the id {id_!r}." for id_ in sorted(self.unknown)]
         if not self.matched and (hint := misspelt_task(self.runtime.app, self.where.task)):
             problems.append(hint)
@@ -159,21 +188,43 @@ _all_option = click.option("--all", "everything", is_flag=True, help="Every fail
 @click.command()
 @filter_options
 @_all_option
-@click.option(
-    "--rate", type=batches.check_rate, metavar="N", help="Jobs a second, as a batch that brakes itself."
-)
+@click.option("--rate", type=check_rate, metavar="N", help="Jobs a second, as a batch that brakes itself.")
 @click.option("--queue", metavar="NAME", help="Send the jobs to this queue, in place of their own.")
 @click.option("--force", is_flag=True, help="Also send a requeued job again, if the broker lost its message.")
+@click.option("--afresh", is_flag=True, help="Forget the jobs' steps, loops and state, in place of resuming.")
+@click.option(
+    "--step",
+    type=click.Choice([RUN, SKIP], case_sensitive=False),
+    help="For a step that was interrupted: run it again, or skip it because it has happened.",
+)
+@click.option("--result", metavar="JSON", default="", help="What the skipped step is to return.")
 @environment_option
 @dry_run_option
 @json_option
 @click.pass_obj
-def requeue(app: Celery, /, rate: float | None, force: bool, **options: Any) -> None:
-    """Send failed jobs again, each with a fresh set of attempts."""
+def requeue(
+    app: Celery,
+    /,
+    rate: float | None,
+    force: bool,
+    afresh: bool,
+    step: str | None,
+    result: str,
+    **options: Any,
+) -> None:
+    """Send failed jobs again, each with a fresh set of attempts. A job resumes where it stopped."""
     if rate and force:
-        raise click.UsageError("A paced requeue takes only failed jobs, so --force cannot apply.")
-    allowed = (Status.FAILED,) if rate else (*REQUEUEABLE, Status.REQUEUED) if force else REQUEUEABLE
+        raise click.UsageError(
+            "A paced requeue takes only failed and cancelled jobs, so --force cannot apply."
+        )
+    options["resuming"] = resuming = Resuming(afresh, step, typed_result(result))
+    if rate and resuming.changes_the_message:
+        raise click.UsageError(PACED_ONLY_RESUMES)
+    if result.strip() and len(options["ids"]) != 1:
+        raise click.UsageError("--result is for one job. Name it by its id.")
+    allowed = SENDABLE if rate else (*REQUEUEABLE, Status.REQUEUED) if force else REQUEUEABLE
     action = _BulkAction(app, "requeued", allowed, options)
+    action.check_the_queue()
     if action.dry_run:
         action.rehearse()
     elif rate:

@@ -16,7 +16,7 @@ from celery_retrykit.cli.output import (
     user,
     warn_of_obstacles,
 )
-from celery_retrykit.operations.batches import RequeueBatch
+from celery_retrykit.operations.requeue.batches import RequeueBatch
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.stores.batches import Batch
 

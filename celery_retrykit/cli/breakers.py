@@ -14,7 +14,7 @@ from celery_retrykit.cli.output import (
     user,
     warn_of_obstacles,
 )
-from celery_retrykit.operations import breakers as operations
+from celery_retrykit.operations.controls import breakers as operations
 from celery_retrykit.runtime import get_runtime
 
 
@@ -33,7 +33,7 @@ def breakers(ctx: click.Context, as_json: bool) -> None:
             (
                 b.name,
                 b.key or "",
-                b.state + " (forced)" * b.forced,
+                b.state + (" (forced)" if b.forced else ""),
                 b.progress,
                 b.held,
             )
@@ -54,17 +54,17 @@ def _forcing(verb: str, state: str, help_text: str) -> None:
         runtime = get_runtime(app)
         if runtime.redis is None:
             raise click.ClickException(
-                "With no Redis, each process has breakers of its own, which no command reaches."
+                "With no Redis, each process has its own breakers, which no command can reach. Set REDIS_URL."
             )
         operations.check_breaker_name(runtime, name)
-        doubt = operations.doubt_about_key(runtime, name, key)
+        warning = operations.warning_about_key(runtime, name, key)
         if not dry_run:
             operations.force_breaker(name, state, key, by=user(), app=app)
         say(f"The breaker {'would be' if dry_run else 'is'} {state}.")
         if state == "closed":
             warn_of_obstacles(runtime)
-        elif doubt:
-            say(doubt, err=True)
+        elif warning:
+            say(warning, err=True)
 
 
 _forcing("open", "open", "Hold the breaker's jobs until it is closed by hand.")

@@ -26,9 +26,11 @@ from celery_retrykit.cli.output import (
 )
 from celery_retrykit.jobs.signatures import own_secret_names, parameters_of
 from celery_retrykit.messages.envelope import UnopenedMessage, UnreadableMessage
-from celery_retrykit.operations import activity, erasing, exports, replaying, rotation, search
+from celery_retrykit.operations import activity, exports, replaying
 from celery_retrykit.operations.errors import RequeueError
 from celery_retrykit.operations.exports import StoredJob
+from celery_retrykit.operations.privacy import erasing, rotation
+from celery_retrykit.operations.search import query as search
 from celery_retrykit.policy.decision import Reason
 from celery_retrykit.redaction import by_name
 from celery_retrykit.runtime import Runtime, get_runtime
@@ -59,9 +61,8 @@ def export(app: Celery, /, reveal: bool, output: str | None, limit: int, **filte
     """Write failed jobs as lines of JSON, for `replay --file` and `load_job`."""
     runtime = get_runtime(app)
     filters["ids"] = search.whole_ids(runtime, filters["ids"])
-    found = (
-        row for row in runtime.need_failures().find(where(runtime, filters)) if row.reason != Reason.ERASED
-    )
+    rows = runtime.need_failures().find(where(runtime, filters))
+    found = (row for row in rows if row.reason not in (Reason.ERASED, Reason.NEVER_RAN))
     if (first := next(found, None)) is None:
         raise click.ClickException("No job matches.")
     if reveal:
@@ -118,13 +119,17 @@ def _stored(runtime: Runtime, id_: str, trust_pickle: bool) -> StoredJob:
         raise RequeueError(
             several if found[1:] else "Its data has been erased." if found else f"No row has the id {id_!r}."
         )
+    if found[0].reason == Reason.NEVER_RAN:
+        raise RequeueError(
+            "This step of a workflow never ran, so it has no arguments and cannot be replayed."
+        )
     try:
         kind = runtime.codec.load(runtime.need_failures().message(found[0].job_id)).content_type
         is_accepted = kind in prepare_accept_content(runtime.app.conf.accept_content)
         return exports.stored_job(runtime, found[0], trust_pickle or is_accepted)
     except UnreadableMessage as error:
         raise RequeueError(
-            f"{error}{' If you trust it, pass --trust-pickle.' * isinstance(error, UnopenedMessage)}"
+            f"{error}{' If you trust it, pass --trust-pickle.' if isinstance(error, UnopenedMessage) else ''}"
         ) from None
 
 
@@ -169,14 +174,17 @@ def erase(
                 [
                     f"{erased.words} would be erased.",
                     *(f"{n:,} of {task}" for task, n in erased.tasks.items()),
+                    *erased.quotes,
                 ]
             )
         )
+    for caution in () if as_json else erased.cautions:
+        say(caution, err=True)
     if not dry_run:
         _ask("Erase them, for good?", yes)
         erased = erasing.erase(named, by=user(), any_environment=any_environment, app=app)
     if as_json:
-        say_json({"dry_run": dry_run, **asdict(erased)})
+        say_json({"dry_run": dry_run, **asdict(erased), "cautions": erased.cautions})
     elif not dry_run:
         say(f"{erased.words} erased.")
     if erased.left:
@@ -211,7 +219,9 @@ def rotate_keys(app: Celery, /, dry_run: bool, as_json: bool) -> None:
             }
         )
     else:
-        say(f"{count_of(done)} {'would be ' * dry_run}{rotation.DONE}, and {current:,} {rotation.CURRENT}.")
+        say(
+            f"{count_of(done)} {'would be ' if dry_run else ''}{rotation.DONE}, and {current:,} {rotation.CURRENT}."
+        )
     if counts:
         left = (f"{count_of(count)} left: {why}" for why, count in counts.most_common(10))
         raise click.ClickException("\n".join([*left, "Keep the old keys until that is mended."]))

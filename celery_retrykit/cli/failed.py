@@ -1,7 +1,7 @@
 """The commands that show failed jobs."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import UTC, datetime, timedelta
 from fnmatch import fnmatchcase
 from itertools import islice
@@ -17,15 +17,18 @@ from celery_retrykit.cli.output import (
     say_json,
     say_table,
 )
+from celery_retrykit.cli.workflows import Shown
 from celery_retrykit.jobs.describing import preview_text
-from celery_retrykit.jobs.revocations import parked_keys
 from celery_retrykit.messages.envelope import UnreadableMessage
-from celery_retrykit.operations import search
+from celery_retrykit.operations import progress
 from celery_retrykit.operations.arguments import Arguments, redactor_for
+from celery_retrykit.operations.search import query as search
+from celery_retrykit.operations.workflows.members import failed_member, member_with_id
 from celery_retrykit.policy.durations import to_seconds
 from celery_retrykit.policy.errors import suggest
 from celery_retrykit.runtime import Runtime, get_runtime
 from celery_retrykit.stores.failures import Row, RowFilter, Status
+from celery_retrykit.waiting.cancelling import parked_keys
 
 _SUMMARY = (
     "job_id",
@@ -57,7 +60,7 @@ def _ago(text: str) -> datetime:
 argument_option = click.option(
     "--arg",
     "arguments",
-    type=search.split_argument,
+    type=search.typed_argument,
     multiple=True,
     metavar="NAME=VALUE",
     help="An argument's value, at any depth.",
@@ -81,6 +84,9 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--fingerprint", type=str.strip, metavar="HEX", help="One cause, as `list --json` gives it."
         ),
+        click.option(
+            "--workflow", type=str.strip, metavar="ID", help="The workflow of the job with this task id."
+        ),
         part_option,
         argument_option,
         click.option("--task", type=str.strip, metavar="NAME", help="A task's name, or a glob."),
@@ -95,6 +101,10 @@ def where(runtime: Runtime, filters: dict[str, Any]) -> RowFilter:
     arguments = tuple(search.argument(runtime, *pair) for pair in filters["arguments"])
     if arguments and any(islice(runtime.need_failures().unindexed(), 1)):
         say("Some rows are not indexed yet, so --arg does not find them. Workers see to that.", err=True)
+    if task_id := filters["workflow"]:
+        if not (member := member_with_id(runtime, task_id)):
+            raise click.ClickException(f"No job has the id {task_id!r}.")
+        filters = filters | {"workflow": member.workflow}
     return replace(RowFilter(**filters), statuses=() if "all" in statuses else statuses, arguments=arguments)
 
 
@@ -170,7 +180,7 @@ def show(app: Celery, /, id_: str, as_json: bool) -> None:
     """Show one job, by its task id or job id, or the start of one. Secrets are masked."""
     runtime = get_runtime(app)
     rows = list(runtime.need_failures().find(RowFilter(ids=search.whole_ids(runtime, [id_]))))
-    if not rows and parked_keys(runtime, id_):
+    if not rows and any(parked_keys(runtime, id_)):
         raise click.ClickException(
             "That job has no row, since it has not given up. It is parked: see `waiting`."
         )
@@ -186,8 +196,13 @@ def show(app: Celery, /, id_: str, as_json: bool) -> None:
         shown = [f"{name} = {value!r}" for name, value in arguments.items()]
     except UnreadableMessage as error:
         shown = [str(error)]
+    workflow = Shown(runtime, failed_member(runtime, rows[0]))
+    steps = progress.of_row(runtime, rows[0])
     if as_json:
-        say_json(_summary(row) | {"arguments": arguments, "history": row.history, "traceback": row.traceback})
+        details = {"arguments": arguments, "history": row.history, "traceback": row.traceback}
+        say_json(
+            _summary(row) | details | {"workflow": workflow.as_json(), "steps": [*map(asdict, steps.lines)]}
+        )
         return
     events = [
         " ".join([e["at"], e["event"], *(f"{k}={v!r}" for k, v in e.items() if k not in ("at", "event"))])
@@ -197,6 +212,8 @@ def show(app: Celery, /, id_: str, as_json: bool) -> None:
         say(f"{name}: {value}")
     for title, lines in (
         ("arguments", shown),
+        *([("workflow", workflow.lines())] if workflow.drawing else []),
+        *([("steps", [*steps.as_text()])] if steps else []),
         ("history", events),
         ("traceback", row.traceback.splitlines()),
     ):

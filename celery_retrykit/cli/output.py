@@ -28,7 +28,8 @@ def say(text: str, err: bool = False) -> None:
 
 
 def say_json(data: Any) -> None:
-    text = json.dumps(data, indent=2, default=lambda v: v.isoformat() if isinstance(v, datetime) else str(v))
+    text = json.dumps(data, default=lambda v: v.isoformat() if isinstance(v, datetime) else str(v))
+    text = json.dumps(json.loads(text, parse_constant=str), indent=2)  # JSON has no NaN and no Infinity
     click.echo(text.replace("\x7f", "\\u007f"))
 
 

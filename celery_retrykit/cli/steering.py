@@ -15,15 +15,21 @@ from celery_retrykit.cli.output import (
     user,
     warn_of_obstacles,
 )
-from celery_retrykit.operations import auto_requeue, overrides, pauses
-from celery_retrykit.operations.batches import check_rate
-from celery_retrykit.operations.orders import in_words_until, typed_until
-from celery_retrykit.operations.search import only_one, split_argument
+from celery_retrykit.operations.controls import overrides, pause_preview, pauses
+from celery_retrykit.operations.controls.fields import (
+    in_words_replaced,
+    in_words_until,
+    typed_until,
+    warnings_about,
+)
+from celery_retrykit.operations.rates import check_rate
+from celery_retrykit.operations.requeue import auto_requeue
+from celery_retrykit.operations.search.query import only_one, split_argument
 from celery_retrykit.policy.changes import from_text
 from celery_retrykit.policy.describe import describe
 from celery_retrykit.policy.errors import brief, suggest
 from celery_retrykit.runtime import get_runtime
-from celery_retrykit.stores.orders import Order
+from celery_retrykit.stores.control_cache import Control
 
 _key_option = click.option("--key", help="Only the jobs with this label or guard's key, or with NAME=VALUE.")
 _until_option = click.option(
@@ -32,13 +38,12 @@ _until_option = click.option(
 _reason_option = click.option("--reason", default="", help="For whoever looks next.")
 
 
-def _facts(order: Order) -> dict[str, Any]:
-    until = order.until and datetime.fromtimestamp(order.until, UTC)
+def _facts(control: Control) -> dict[str, Any]:
     return {
-        "by": order.by,
-        "reason": order.reason,
-        "since": datetime.fromtimestamp(order.since, UTC),
-        "until": until,
+        "by": control.by,
+        "reason": control.reason,
+        "since": datetime.fromtimestamp(control.since, UTC),
+        "until": control.ends_at,
     }
 
 
@@ -81,23 +86,31 @@ def pause(
     if pattern is None:
         if key or until or reason:
             raise click.UsageError("Name the task to pause, or give a glob.")
-        held = pauses.held_by_lane(runtime)
+        mask = runtime.settings.redactor().text
         found = [
-            {"task": p.pattern, "key": p.key, "held": held[p.lane], **_facts(p)}
+            {
+                "task": p.pattern,
+                "key": p.key and mask(p.key),
+                "held": pauses.count_held(runtime, p),
+                **_facts(p),
+            }
             for p in pauses.pauses(runtime)
             if p.is_on
         ]
         return _list(found, as_json, "Nothing is paused.")
     new = pauses.planned(runtime, pattern, key, until, reason, user())
+    preview = pause_preview.of(runtime, new)
     if not dry_run:
         pauses.pause(pattern, key, until, reason, user(), app=app)
-    doubt = pauses.doubt_about(runtime, new)
+    warning = " ".join(preview.warnings + warnings_about(until)) or None
     if as_json:
         return say_json(
-            {"dry_run": dry_run, "task": new.pattern, "key": new.key, **_facts(new), "warning": doubt}
+            {"dry_run": dry_run, "task": new.pattern, "key": new.key, **_facts(new), "warning": warning}
         )
     say(f"{new.title} {'would be' if dry_run else 'is'} paused {in_words_until(new)}.")
-    return say(doubt, err=True) if doubt else None
+    for line in preview.facts:
+        say(line)
+    return say(warning, err=True) if warning else None
 
 
 @click.command()
@@ -116,7 +129,7 @@ def resume(app: Celery, /, pattern: str, key: str | None, rate: float | None, dr
         others = [each.title for each in pauses.pauses(runtime) if each.is_on]
         advice = suggest(pattern, others) if others else "Nothing is paused."
         raise click.ClickException(f"There is no such pause of {brief(pattern)}. {advice}")
-    held = pauses.held_by_lane(runtime)[found.lane]
+    held = pauses.count_held(runtime, found)
     say(f"{found.title} {'would be' if dry_run else 'is'} resumed. Held jobs to be released: {held:,}.")
     if rest := [
         p.title for p in pauses.pauses(runtime) if p.is_on and p.id != found.id and p.names(found.pattern)
@@ -168,9 +181,12 @@ def override(
             else say(f"The override {'would be' if dry_run else 'is'} cleared.")
         )
     effect = overrides.planned(runtime, name, from_text(dict(changes)), until, reason, user())
+    replaced = [in_words_replaced(old) for old in [overrides.stored(runtime, name)] if old and old.is_on]
     if not (dry_run or overrides.put(runtime, effect)):
         raise click.ClickException("Someone else has just changed this override. Look at it, and try again.")
     assert effect.policy
+    for warning in warnings_about(until):
+        say(warning, err=True)
     if as_json:
         return say_json(
             {
@@ -181,7 +197,7 @@ def override(
             }
         )
     lead = f"{effect.override.name} {'would be' if dry_run else 'is'} overridden {in_words_until(effect.override)}:"
-    return say("\n  ".join([lead, *effect.differences, describe(effect.policy)]))
+    return say("\n  ".join([lead, *effect.differences, describe(effect.policy), *replaced]))
 
 
 @click.command("auto-requeue")

@@ -21,11 +21,11 @@ from celery_retrykit.cli.output import (
     warn_of_obstacles,
 )
 from celery_retrykit.jobs.describing import preview_text
-from celery_retrykit.jobs.signatures import own_secret_names
 from celery_retrykit.operations import drain as draining
-from celery_retrykit.operations import search
-from celery_retrykit.operations.parked_search import STATES, Found, ParkedFilter, find
-from celery_retrykit.operations.waiting import CANCEL, RUN_NOW, Handler, WaitingJob, as_waiting
+from celery_retrykit.operations.arguments import redactor_for_parked
+from celery_retrykit.operations.search import query as search
+from celery_retrykit.operations.search.parked_search import STATES, Found, ParkedFilter, find
+from celery_retrykit.operations.waiting import CANCEL, NEVER, RUN_NOW, Handler, WaitingJob, as_waiting
 from celery_retrykit.runtime import Runtime, get_runtime
 from celery_retrykit.stores.index import About
 from celery_retrykit.stores.parking import Parked
@@ -70,14 +70,15 @@ def waiting(
     found, problems = _find(runtime, ParkedFilter(**filters), ids, limit, acting)
     jobs = found.jobs[:limit]
     if acting:
-        handler = Handler(runtime, user(), any_environment=any_environment)
-        done = sum(
-            dry_run or (handler.run_now(j.key, j.token) if run_now else handler.cancel(j.key)) for j in jobs
-        )
+        with Handler(runtime, user(), any_environment=any_environment) as handler:
+            done = sum(
+                dry_run or (handler.run_now(j.key, j.token) if run_now else handler.cancel(j.key))
+                for j in jobs
+            )
         if as_json:
             say_json({"dry_run": dry_run, "matched": len(jobs), "changed": done})
         else:
-            say(f"{count_of(done)} {'would be ' * dry_run}{RUN_NOW if run_now else CANCEL}.")
+            say(f"{count_of(done)} {'would be ' if dry_run else ''}{RUN_NOW if run_now else CANCEL}.")
         if run_now and handler.done and not as_json:
             warn_of_obstacles(runtime)
         problems += in_sentences(handler.skipped)
@@ -93,7 +94,7 @@ def waiting(
 def _find(
     runtime: Runtime, where: ParkedFilter, ids: Sequence[str], limit: int | None, acting: bool
 ) -> tuple[Found, list[str]]:
-    """And a sentence for each id that no job has."""
+    """Find the parked jobs with these ids. Also returns a sentence for each id that no job has."""
     if not ids:
         return find(runtime, where, limit if where == ParkedFilter() else None), []
     found, unknown = Found(), []
@@ -103,29 +104,36 @@ def _find(
         known = {search.only_one(id_, known)} if acting or id_ in known else known
         jobs = [job for job in own.jobs if job.task_id in known]
         found.jobs, found.troubles = sorted(found.jobs + jobs, key=lambda job: job.due), own.troubles
-        unknown += [f"No parked job has the id {id_!r}."] * (not jobs)
+        if not jobs:
+            unknown.append(f"No parked job has the id {id_!r}.")
     return found, unknown
 
 
 def _say_jobs(runtime: Runtime, parked: list[Parked], as_json: bool, if_none: str) -> None:
-    jobs = [(as_waiting(runtime, job), job.about or About()) for job in parked]
+    jobs = [
+        (as_waiting(runtime, job), job.about or About(), redactor_for_parked(runtime, job)) for job in parked
+    ]
     if as_json:
         names = ("task_id", "task_name", "why", "due_at", "unsent_since")
-        say_json([{name: getattr(job, name) for name in names} | {"part": about.part} for job, about in jobs])
+        say_json(
+            [
+                {name: getattr(job, name) for name in names}
+                | {"why": redactor.text(job.why), "part": redactor.text(about.part)}
+                for job, about, redactor in jobs
+            ]
+        )
     elif jobs:
         say_table(
             ("TASK ID", "TASK", "WHY", "DUE", "ARGUMENTS"),
             (
                 (
-                    j.task_id,
-                    j.task_name,
-                    _why(j),
-                    "when released" if j.due_at.year > 2100 else from_now(j.due_at),
-                    preview_text(
-                        a.preview, runtime.settings.redactor(own_secret_names(runtime, j.task_name)), 60
-                    ),
+                    job.task_id,
+                    job.task_name,
+                    redactor.text(_why(job)),
+                    "when released" if job.due_at == NEVER else from_now(job.due_at),
+                    preview_text(about.preview, redactor, 60),
                 )
-                for j, a in jobs
+                for job, about, redactor in jobs
             ),
         )
     elif if_none:
@@ -148,8 +156,8 @@ def drain(app: Celery, dry_run: bool, as_json: bool) -> None:
             {"dry_run": dry_run, "sent": drained.sent, "ended": drained.ended, "left": drained.left.total()}
         )
     else:
-        ended = f" {count_of(drained.ended)} had ended, and needed no message." * bool(drained.ended)
-        say(f"{count_of(drained.sent)} {'would be ' * dry_run}handed back to the broker.{ended}")
+        ended = f" {count_of(drained.ended)} had ended, and needed no message." if drained.ended else ""
+        say(f"{count_of(drained.sent)} {'would be ' if dry_run else ''}handed back to the broker.{ended}")
     if drained.left:
         left = (f"Still parked: {count_of(count)}. {why}" for why, count in drained.left.most_common(10))
         raise click.ClickException("\n".join([*left, "Mend that, and drain again."]))

@@ -10,7 +10,7 @@ from typing import Any
 
 from celery_retrykit.capture import capture, host_of, message_of, type_of
 from celery_retrykit.guards.gate import Gate
-from celery_retrykit.guards.guard import Departure
+from celery_retrykit.guards.guard import AttemptEnd
 from celery_retrykit.log import error_line, logger
 from celery_retrykit.policy.decision import Again, Decision, Failure, Reason, Stop, decide
 from celery_retrykit.policy.durations import in_words
@@ -20,6 +20,7 @@ from celery_retrykit.policy.progress import Attempt
 from celery_retrykit.policy.retry_policy import RetryContext, RetryPolicy
 from celery_retrykit.redaction import Redactor
 from celery_retrykit.settings import Settings
+from celery_retrykit.stores.trends import GIVE_UP, LAST_ATTEMPT, RETRY
 from celery_retrykit.text import one_line
 
 HISTORY_LIMIT = 20
@@ -59,6 +60,10 @@ class Attempts:
     """Takes one job's context through its attempts."""
 
     gate: Gate | None = None
+    #: The kind of stores.trends.Event that it has last announced. The metrics hear of the same as listeners.
+    counted: int | None = None
+    #: The limit on attempts that the latest failure came with, in place of the policy's.
+    _asked_limit: int | None = None
 
     def __init__(
         self,
@@ -102,7 +107,7 @@ class Attempts:
         context, error = self.context, failure.error
         if not isinstance(error, Snooze):
             context.last_error = error
-        ran = failure.ran
+        ran, self._asked_limit = failure.ran, failure.asked.max_attempts if failure.asked else None
         if ran and not isinstance(error, Snooze):
             if self.on_error:
                 self._guarded("on_error", self.on_error, error)
@@ -110,7 +115,7 @@ class Attempts:
         decision = made or decide(context, failure, now=now, rng=_rng, on_fault=self._log_fault)
         if self.gate:
             self.gate.leave(
-                Departure(
+                AttemptEnd(
                     _counts_against_the_dependency(failure, decision),
                     slow_down=_slow_down(context.policy, error),
                 )
@@ -140,8 +145,8 @@ class Attempts:
                 kind,
             )
         if again.spends_attempt:
-            self._log(logging.WARNING, f"failed, retry in {in_words(again.wait)}", error)
-            self._notify("on_retry")
+            self._log(logging.WARNING, f"failed, retry in {in_words(again.wait)}", error, is_retried=True)
+            self._announce("on_retry", RETRY)
             context.attempt += 1
         else:
             self._log(logging.INFO, f"snoozed for {in_words(again.wait)}", error)
@@ -158,11 +163,12 @@ class Attempts:
         context.last_error = error
         context.reason = "discarded" if stop.discard else stop.reason.value
         self._log(logging.ERROR, f"failed, giving up ({context.reason})", error)
-        self._notify("on_give_up")
+        self._announce("on_give_up", GIVE_UP)
         return error
 
     def succeed(self) -> None:
-        self._notify("on_success")
+        attempt = self.context.attempt
+        self._announce("on_success", min(attempt, LAST_ATTEMPT) if attempt > 1 else None)
 
     def close(self) -> None:
         self._notify("on_close")
@@ -177,6 +183,10 @@ class Attempts:
             Attempt(context.attempt, failed_at, type_of(error), message, context.next_wait),
         )
         context.history = history[:1] + history[1:][1 - HISTORY_LIMIT :]
+
+    def _announce(self, event: str, counted: int | None) -> None:
+        self.counted = counted
+        self._notify(event)
 
     def _notify(self, event: str) -> None:
         for listener in reversed(self.listeners):
@@ -197,12 +207,15 @@ class Attempts:
             "%s: %s raised; the job goes on without it\n%s", self._job(), what, capture(fault).traceback
         )
 
-    def _log(self, level: int, what: str, error: BaseException) -> None:
-        if logger.isEnabledFor(level):
-            attempt, limit = self.context.attempt, self.context.policy.max_attempts or "unlimited"
-            logger.log(
-                level, "%s: attempt %s of %s %s: %s", self._job(), attempt, limit, what, error_line(error)
-            )
+    def _log(self, level: int, what: str, error: BaseException, is_retried: bool = False) -> None:
+        if not logger.isEnabledFor(level):
+            return
+        attempt, limit = self.context.attempt, self._asked_limit or self.context.policy.max_attempts
+        limit = limit and limit + self.context.forgiven
+        # A call of `self.retry(max_retries=...)` has taken the job past the limit that is known here.
+        is_past = limit is not None and attempt + is_retried > limit
+        count = f"{attempt}" if is_past else f"{attempt} of {limit or 'unlimited'}"
+        logger.log(level, "%s: attempt %s %s: %s", self._job(), count, what, error_line(error))
 
     def _job(self) -> str:
         context = self.context

@@ -10,10 +10,13 @@ _AUTORETRY = ("autoretry_for", "dont_autoretry_for", "retry_backoff", "retry_bac
 def options_of(cls: type[Task]) -> list[str]:
     """The names of those that the class sets."""
     found = [name for name in _AUTORETRY if getattr(cls, name, None)]
-    found += ["retry_jitter"] * hasattr(cls, "retry_jitter")
+    if hasattr(cls, "retry_jitter"):
+        found.append("retry_jitter")
     # RetryTask has a `max_retries` of its own.
     inherited = (*Task.__mro__, *(c for c in cls.__mro__ if "retries_by_policy" in vars(c)))
-    return found + ["max_retries"] * any("max_retries" in vars(c) for c in cls.__mro__ if c not in inherited)
+    if any("max_retries" in vars(c) for c in cls.__mro__ if c not in inherited):
+        found.append("max_retries")
+    return found
 
 
 def equivalent(cls: type[Task]) -> dict[str, Any]:
@@ -39,7 +42,7 @@ def equivalent(cls: type[Task]) -> dict[str, Any]:
 
 
 def _classes(listed: Any) -> tuple[type, ...]:
-    return tuple(listed) if isinstance(listed, list | tuple | set) else (listed,) * bool(listed)
+    return tuple(listed) if isinstance(listed, list | tuple | set) else ((listed,) if listed else ())
 
 
 def _path(cls: type) -> str:

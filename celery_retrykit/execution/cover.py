@@ -10,9 +10,11 @@ from celery import Task
 from celery_retrykit.execution.celery_options import equivalent, options_of
 from celery_retrykit.jobs.signatures import is_celerys_own, is_retry_task, own_policy
 from celery_retrykit.log import warn_rarely
+from celery_retrykit.messages.sequence import as_header, sequence_after
 from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.policy.registry import Overrides, Registry
 from celery_retrykit.policy.retry_policy import RetryPolicy
+from celery_retrykit.runtime import Runtime
 from celery_retrykit.settings import Settings, get_settings, matches
 
 
@@ -30,6 +32,18 @@ class Cover:
     def is_as_stock(self) -> bool:
         """All that its code and its callers can see must be as on a worker without retrykit."""
         return self.is_plain and not self.has_policy
+
+    @cached_property
+    def is_tracked(self) -> bool:
+        """Provided that the Django app is installed."""
+        name, settings = self.task.name, self.settings
+        return (
+            self.is_protected and matches(name, settings.TRACK) and not matches(name, settings.TRACK_EXCEPT)
+        )
+
+    @cached_property
+    def may_repeat(self) -> bool:
+        return self.policy.on_crash != "give_up"
 
     @property
     def policy(self) -> RetryPolicy:
@@ -69,6 +83,13 @@ def cover_of(task: Task, settings: Settings | None = None) -> Cover:
     return cover
 
 
+def next_header(runtime: Runtime, task: Task, previous: int = 0) -> dict[str, Any]:
+    """The header that has a job's next message tracked, or none. A job that is tracked already stays so."""
+    if runtime.tracks_jobs and ((cover := cover_of(task, runtime.settings)).is_tracked or previous):
+        return as_header(sequence_after(previous), cover.may_repeat)
+    return {}
+
+
 def is_protected(task: Task) -> bool:
     return cover_of(task).is_protected
 
@@ -82,7 +103,7 @@ def if_protected(task: Task, settings: Settings) -> Cover:
 
 def obstacle_to(task: Task) -> str | None:
     """Why a task that is not a RetryTask cannot be protected."""
-    if is_celerys_own(task.name):
+    if is_celerys_own(task):
         return "it is one of Celery's own"
     if task.__class__.Strategy != Task.Strategy:
         return "it has a Strategy of its own, so its messages do not go through Celery's tracer"

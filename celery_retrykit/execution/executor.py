@@ -1,5 +1,6 @@
 """Running a job once, and saying what came of it. Nothing else changes the state of a run."""
 
+import inspect
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,12 +8,13 @@ from typing import Any, NamedTuple
 
 from celery.exceptions import Ignore, Reject, Retry, WorkerLostError
 
-from celery_retrykit.capture import capture, drop_our_frames, rebuild
-from celery_retrykit.execution import admission, leftovers, pausing, workflow
+from celery_retrykit.capture import answer_text, capture, drop_our_frames, rebuild
+from celery_retrykit.execution import admission, coroutines, leftovers, ordering, pausing, workflow
 from celery_retrykit.execution.attempts import Attempts, Mask
 from celery_retrykit.execution.job import Job
 from celery_retrykit.execution.outcomes import (
     Deferred,
+    Duplicate,
     GaveUp,
     Held,
     LeftToCelery,
@@ -21,21 +23,27 @@ from celery_retrykit.execution.outcomes import (
     RowChange,
     Succeeded,
 )
-from celery_retrykit.guards.guard import AlreadyDone, Departure
+from celery_retrykit.execution.resuming.interruptions import Interruption, Killed, as_after_a_kill
+from celery_retrykit.execution.resuming.journal import Journal
+from celery_retrykit.execution.resuming.resumer import JobResumer
+from celery_retrykit.guards.guard import AlreadyDone, AttemptEnd
 from celery_retrykit.jobs import discards
-from celery_retrykit.jobs.sending import Outgoing, notice_for
 from celery_retrykit.jobs.signatures import parameters_of
 from celery_retrykit.log import error_line, logger
 from celery_retrykit.messages.envelope import Envelope
-from celery_retrykit.messages.header import Header, dump_state, tie
+from celery_retrykit.messages.header import Header, dump_state, task_digest
 from celery_retrykit.messages.publisher import eta_in
 from celery_retrykit.messages.routes import route_to
 from celery_retrykit.messages.work import CrashToJudge, Ending, ResultToReport, RowToWrite
 from celery_retrykit.policy.context import active_context
 from celery_retrykit.policy.decision import Again, Failure, Reason, Stop
 from celery_retrykit.policy.outcomes import BadResult, JobExpired, RetryLater, Snooze, StateError
+from celery_retrykit.policy.resuming import StepInterrupted
 from celery_retrykit.redaction import by_name
+from celery_retrykit.sending.message import OutgoingMessage
 from celery_retrykit.stores.failures import Status
+from celery_retrykit.stores.waits import WaitKind
+from celery_retrykit.waiting.cancelling import revoked_notice
 
 
 class AskedRetry(NamedTuple):
@@ -46,12 +54,19 @@ class AskedRetry(NamedTuple):
     envelope: Envelope | None = None
 
 
+class NotAwaited(Exception):
+    """The task is async, and has no policy by which retrykit would run it."""
+
+
 class _Rejected(Snooze):
     """Stands for `Reject(requeue=True)`."""
 
 
 class Executor:
     """Call `admit`, and then `execute` unless that gave an outcome. Meanwhile the job's context is the current one."""
+
+    #: Made when the job first uses a step, a loop or a saved state.
+    _resumer: JobResumer | None = None
 
     def __init__(self, job: Job) -> None:
         self.job, self.context = job, job.new_context()
@@ -64,6 +79,7 @@ class Executor:
         self._obstacle: Failure | AlreadyDone | None = None
         self._asked: AskedRetry | None = None
         self._waited = job.header.waited
+        self.context.resumer = self._get_resumer
 
     def __enter__(self) -> None:
         self._token = active_context.set(self.context)
@@ -73,18 +89,36 @@ class Executor:
             self.attempts.gate.leave()
         active_context.reset(self._token)
 
-    def admit(self) -> Held | Deferred | None:
+    def admit(self) -> Outcome | None:
         """The outcome of a run in which the task is not even called, so that Celery reports nothing."""
+        outcome = self._admit()
+        admission.settle_reservation(self.job, self.attempts.gate)
+        return outcome
+
+    def _admit(self) -> Outcome | None:
         job, header = self.job, self.job.header
         if header.not_before and header.not_before > time.time():
             return Deferred(
-                next=Outgoing(job.envelope.with_headers(header.but(not_before=None)), header.not_before)
+                next=OutgoingMessage(
+                    job.envelope.with_headers(header.but(not_before=None)), header.not_before
+                )
             )
         if isinstance(header.work, RowToWrite):
             return Deferred(row=leftovers.carried_row(job))
         if isinstance(header.work, ResultToReport):
             return None
-        self._obstacle = self._known_failure()
+        settled = (
+            admission.settle_hold(job, self.context) if header.hold_receipt and not header.work else None
+        )
+        if isinstance(settled, Held):
+            return settled
+        self._obstacle = settled or self._known_failure()
+        if (header.turn or job.policy.ordered) and job.mode.in_worker and self._obstacle is None:
+            if isinstance(turn := ordering.wait_for_turn(job), Held):
+                return turn
+            if turn is ordering.IS_OVER:
+                return self.skipped()
+            self._obstacle = turn
         if job.pauses and self._obstacle is None and (paused := pausing.hold_if_paused(job)):
             return paused
         if self._obstacle is None and job.policy.has_guards:
@@ -96,7 +130,9 @@ class Executor:
             self._obstacle = answer
         is_requeued = header.generation and job.mode.in_worker
         if is_requeued and self._obstacle is None and not discards.may_begin(job.runtime, header):
-            return Deferred(next=notice_for(job.envelope))
+            return Deferred(next=OutgoingMessage(revoked_notice(job.envelope), 0, WaitKind.CANCELLED))
+        if header.unique and job.mode.in_worker and self._obstacle is None:
+            return admission.begin_unique(job, self.context)
         return None
 
     def execute(self, body: Callable[[], Any]) -> Outcome:
@@ -128,12 +164,28 @@ class Executor:
         if asked.envelope:
             self.context.expires = asked.envelope.time_in("expires")
 
+    def awaited(self, result: Any) -> Any:
+        """What the body returns in the end, given what the call of the task has returned."""
+        job = self.job
+        if not inspect.iscoroutine(result):
+            return result
+        if job.cover.is_as_stock:  # protection alone never runs a body that Celery would not
+            result.close()
+            raise NotAwaited(
+                f"{job.task.name} is async, and Celery does not await it. {coroutines.HOW_TO_RUN}"
+            )
+        if job.mode.in_worker:
+            return coroutines.run_on_a_worker(result)
+        return coroutines.run_in_the_caller(job.task, result)
+
     def _known_failure(self) -> Failure | None:
         job, context = self.job, self.context
         if job.lost_runs:
             context.attempt += job.lost_runs - 1
             return Failure(lost_worker(job.lost_runs), crashed=True, final=Reason.CRASHED)
         if isinstance(work := job.header.work, CrashToJudge):
+            context.is_behind = True
+            self._get_resumer().catch_up()  # if the run has made progress, this crash counts as the first
             return Failure(rebuild(work.crash.type, work.crash.message), crashed=True)
         if context.expires is not None and job.now() > context.expires:
             error = JobExpired(f"expired at {job.envelope.headers['expires']}, before it could run")
@@ -148,12 +200,43 @@ class Executor:
         self.is_in_body = True
         try:
             try:
-                result = body()
+                result = self.awaited(body())
             finally:
                 self.is_in_body = False
+                if self._resumer:
+                    self._close(self._resumer)
         except Exception as error:
-            return self._raised(error)
-        return self._returned(result)
+            return self._interrupted() or self._raised(error)
+        except (Interruption, BaseExceptionGroup):  # a TaskGroup of asyncio wraps it
+            if interrupted := self._interrupted():
+                return interrupted
+            raise
+        return self._interrupted() or self._returned(result)
+
+    def _close(self, resumer: JobResumer) -> None:
+        resumer.close()
+        if (retry := self._own_retry()) and retry.payload(trusted=True)[:2] != self.job.arguments():
+            resumer.refuse_other_arguments()
+
+    def _own_retry(self) -> Envelope | None:
+        """The message that the body's call of `self.retry()` has made, if any."""
+        return self._asked.envelope if self._asked else None
+
+    def _interrupted(self) -> Failure | Outcome | None:
+        """What comes of the run if a step or a loop has ended it, whatever the body has done since."""
+        if self._resumer is None or (why := self._resumer.journal.ending) is None:
+            return None
+        if isinstance(why, Duplicate):
+            return LeftToCelery(signal=why)
+        if isinstance(why, Ignore):
+            return self._leave_to_celery(why)
+        if isinstance(why, Killed):
+            return Retrying(error=why, wait=0, next=OutgoingMessage(as_after_a_kill(self.job, why), 0))
+        if isinstance(why, Snooze):
+            return Failure(why)
+        return Failure(
+            why, final=Reason.CRASHED if isinstance(why, StepInterrupted) else Reason.NOT_RETRYABLE
+        )
 
     def _raised(self, error: Exception) -> Failure | Outcome:
         return self._failure_of(error) or self._leave_to_celery(error)
@@ -163,7 +246,7 @@ class Executor:
             return failure
         if gate := self.attempts.gate:
             dump = self.job.runtime.codec.dump_result
-            gate.leave(Departure(False, lambda: (dump(result) or "").encode(), self.job.mode.when_final))
+            gate.leave(AttemptEnd(False, lambda: (dump(result) or "").encode(), self.job.mode.when_final))
         return self._succeed(result)
 
     def _failure_of(self, error: Exception) -> Failure | None:
@@ -189,7 +272,7 @@ class Executor:
     def _retry(self, again: Again, failure: Failure) -> Outcome:
         job, context = self.job, self.context
         try:
-            dump_state(context.state)
+            dump_state(context.known_state)
         except StateError as error:
             error.__context__ = failure.error
             stop = self.attempts.decide(Failure(error, final=Reason.NOT_RETRYABLE, ran=False), job.now())
@@ -204,13 +287,14 @@ class Executor:
             held_since=None if again.spends_attempt else job.now(),
         )
         envelope = envelope.with_headers(header, retries=context.retry_count, eta=eta_in(again.wait))
-        outgoing = Outgoing(envelope, time.time() + again.wait, "retry" if again.spends_attempt else "snooze")
+        kind = WaitKind.RETRY if again.spends_attempt else WaitKind.SNOOZE
+        outgoing = OutgoingMessage(envelope, time.time() + again.wait, kind)
         return Retrying(error=failure.error, wait=again.wait, next=outgoing, batch=job.header.batch)
 
     def _header_for(self, envelope: Envelope) -> Header:
         job = self.job
         return self._next_header().but(
-            task=job.header.task if envelope is job.envelope else tie(envelope.task_id),
+            task=job.header.task if envelope is job.envelope else task_digest(envelope.task_id),
             home=job.header.home or (None if envelope.route == job.envelope.route else job.envelope.route),
         )
 
@@ -228,12 +312,15 @@ class Executor:
                 reason=stop.reason,
                 error=capture(error),
                 recover_error=capture(second_error) if second_error else None,
+                answer=answer_text(result) if recovered else "",
                 attempts=self.context.attempt - (not failure.ran),
                 holds_chord=holds_chord,
                 linked_ids=workflow.linked_ids(job.envelope),
             )
             row = RowChange(ending, self._next_header())
         self.attempts.close()
+        if isinstance(result, Ignore):
+            return LeftToCelery(signal=result, error=error, row=row, batch=job.header.batch)
         if recovered:
             return Succeeded(result=result, error=error, row=row, batch=job.header.batch)
         return GaveUp(error=error, holds_chord=holds_chord, row=row, batch=job.header.batch)
@@ -244,6 +331,9 @@ class Executor:
             recover = self.job.handler("recover")
             return (True, recover(error), None) if recover else (False, None, None)
         except Exception as raised:
+            # `self.replace()` raises this once it has sent the replacement.
+            if isinstance(raised, Ignore) and raised.args == ("Replaced by new task",):
+                return True, raised, None
             if raised is error:
                 return False, None, None
             logger.error(
@@ -264,26 +354,37 @@ class Executor:
         return LeftToCelery(signal=signal, row=row, batch=self.job.header.batch)
 
     def _close_row(self, status: Status) -> RowChange | None:
-        """Only a requeued job has a row to close, and a unique one a key to free."""
+        """Only a requeued job has a row to close, a unique one a key to free, and an ordered one a turn to end."""
         header = self.job.header
-        if not (header.generation or header.unique):
+        if not (header.generation or header.unique or header.turn):
             return None
         return RowChange(Ending(status=status), header.but(waited=self._waited))
 
     def _next_header(self) -> Header:
         header = self.job.next_header(self.context, self._state())
         header.waited = self._waited
-        return header
+        return self._resumer.journal.into(header) if self._resumer else header
+
+    def job_after_the_run(self) -> Job:
+        """Its header says whether the job has stored any progress."""
+        if self._resumer is None:
+            return self.job
+        return replace(self.job, header=self._resumer.journal.into(self.job.header))
+
+    def _get_resumer(self) -> JobResumer:
+        self._resumer = self._resumer or JobResumer(Journal(self.job, self.context, lambda: self.is_in_body))
+        return self._resumer
 
     def _state(self) -> str:
         try:
-            return dump_state(self.context.state)
+            return dump_state(self.context.known_state)
         except StateError:
             return self.job.header.state
 
     def _named_arguments(self) -> dict[str, Any]:
         return by_name(parameters_of(self.job.task), *self.job.arguments()) | {
-            "context.state": self.context.state
+            "context.state": self.context.known_state,
+            "context.steps": self._resumer.results() if self._resumer else {},
         }
 
 

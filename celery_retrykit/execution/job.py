@@ -11,17 +11,17 @@ from celery import Task
 
 from celery_retrykit.capture import rebuild
 from celery_retrykit.execution.cover import Cover, cover_of
+from celery_retrykit.execution.local_progress import LocalProgress
 from celery_retrykit.guards.script import GuardState
-from celery_retrykit.jobs.outbox import Letter
-from celery_retrykit.jobs.sending import Outgoing
 from celery_retrykit.jobs.signatures import is_retry_task
 from celery_retrykit.messages.envelope import Envelope
-from celery_retrykit.messages.header import Header, Paused, load_state
+from celery_retrykit.messages.header import Header, Paused, Reservation, load_state
 from celery_retrykit.policy.errors import blame
 from celery_retrykit.policy.references import load_function
 from celery_retrykit.policy.retry_policy import RetryContext, RetryPolicy
 from celery_retrykit.runtime import Runtime
-from celery_retrykit.stores.orders import Pause
+from celery_retrykit.sending.message import OutgoingMessage
+from celery_retrykit.stores.control_cache import Pause
 
 Arguments = tuple[list[Any], dict[str, Any]]
 
@@ -32,17 +32,25 @@ class Mode:
 
     guards: Mapping[str, GuardState]
     #: Keeps the job's next message. With None, nothing is published and the waits are skipped.
-    send: Callable[[Outgoing], object] | None
+    send: Callable[[OutgoingMessage], object] | None
     #: Guards can hold the job, and its row is committed by itself, later if need be.
     in_worker: bool = False
     #: Keeps a message that Celery sends once the attempt is over, such as a chain's next step. It never raises.
-    send_step: Callable[[Letter], object] | None = None
+    send_step: Callable[[OutgoingMessage], object] | None = None
     #: False where a failure goes to the caller as an exception, in place of a row.
     keeps_failures: bool = True
     #: Runs a function once the attempt's work is final, where that is not as soon as the body returns.
     when_final: Callable[[Callable[[], Any]], None] | None = None
     #: False where nothing would read the text of a retry's traceback, which is slow to make.
     reads_tracebacks: bool = True
+    #: Keeps the job's steps and loops in place of the store, for a job that runs in its caller.
+    progress: LocalProgress | None = None
+    #: When the worker got the message, and whether the broker had delivered it before.
+    arrived_at: float | None = None
+    is_redelivered: bool = False
+    is_stopping: Callable[[], bool] = bool
+    #: Called when the run first makes progress.
+    on_progress: Callable[[], None] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +70,8 @@ class Job:
     is_last_run: bool = False
     #: Those that its worker knows of, whichever tasks they are for.
     pauses: tuple[Pause, ...] = ()
+    #: It has left the header, since this run uses it or gives it back.
+    reservation: Reservation | None = None
     #: In eager mode, arguments that have no encoding are passed on as they are.
     unencoded: Arguments | None = None
 
@@ -72,11 +82,27 @@ class Job:
             header.is_plain = cover.is_plain
         if not mode.in_worker:
             return cls(runtime, task, cover, envelope, header, cover.policy, mode)
+        if mode.is_redelivered:
+            header.is_behind = True
+        if header.turn and (ordered := cover.policy.ordered):
+            header.turn.skips = ordered.on_give_up == "skip"
+        if reservation := header.reservation:
+            envelope = envelope.with_headers(header := header.but(reservation=None))
         if header.pause:
             envelope, header = _after_a_pause(envelope, header, header.pause)
-        orders = runtime.board.current()
-        policy = cover.policy_under(orders.changes) if orders.overrides else cover.policy
-        return cls(runtime, task, cover, envelope, header, policy, mode, pauses=orders.pauses)
+        active = runtime.control_cache.current()
+        policy = cover.policy_under(active.changes) if active.overrides else cover.policy
+        return cls(
+            runtime,
+            task,
+            cover,
+            envelope,
+            header,
+            policy,
+            mode,
+            pauses=active.pauses,
+            reservation=reservation,
+        )
 
     def now(self) -> float:
         return time.time() + self.skipped
@@ -103,7 +129,8 @@ class Job:
         context.task_id, context.attempt = self.envelope.task_id, self.envelope.attempt
         context.expires = None if self.cover.is_as_stock else self.envelope.time_in("expires")
         context.paused = header.paused
-        context.state = load_state(header.state)
+        context.known_state, context.is_behind = load_state(header.state), header.is_behind
+        context.forgiven = header.forgiven
         context.crashes, context.rule_counts = header.crashes, header.rule_counts
         context.previous_wait, context.history, context.host = (
             header.previous_wait,
@@ -133,6 +160,8 @@ class Job:
         return self.header.but(
             started=context.started,
             crashes=context.crashes,
+            forgiven=context.forgiven,
+            is_behind=context.is_behind,
             held=context.held,
             previous_wait=context.previous_wait,
             rule_counts=context.rule_counts,
@@ -140,11 +169,12 @@ class Job:
             host=context.host,
             state=state,
             batch=None,
-            ticket=None,
+            place=None,
+            hold_receipt=None,
             was_rejected=False,
             not_before=None,
             eta=None,
-            is_doubtful=False,
+            may_be_duplicate=False,
             is_drained=False,
             work=None,
         )

@@ -17,16 +17,17 @@ from celery_retrykit.execution.outcomes import (
     RowChange,
     Succeeded,
 )
-from celery_retrykit.jobs.sending import Outgoing
 from celery_retrykit.log import error_line, logger, warn_rarely
 from celery_retrykit.messages.envelope import Envelope
 from celery_retrykit.messages.header import Header
 from celery_retrykit.messages.work import Ending, Report, ResultToReport, RowToWrite, Work, shortened
 from celery_retrykit.policy.decision import Reason
+from celery_retrykit.sending.message import OutgoingMessage
 from celery_retrykit.stores.failures import Status
+from celery_retrykit.stores.waits import WaitKind
 
 _LONGEST_DELAY, _LONGEST_ROW_DELAY = 60, 30
-_MOST_DOUBTFUL = 3
+_MOST_IF_REFUSED = 3
 #: The key of a result that travels in a message's body.
 _RESULT = "retrykit_result"
 
@@ -66,7 +67,7 @@ def after_celery_failed(job: Job, outcome: Outcome | None, failure: CeleryFailed
     return GaveUp(error=failure.error, row=row, batch=None if outcome else job.header.batch)
 
 
-def message_for(job: Job, outcome: Outcome, unwritten: RowChange | None) -> Outgoing | None:
+def message_for(job: Job, outcome: Outcome, unwritten: RowChange | None) -> OutgoingMessage | None:
     """The message that carries a row that is not written, and a report that is not made."""
     envelope, ending = job.envelope, unwritten.ending.shortened() if unwritten else None
     work: Work
@@ -95,7 +96,7 @@ def carried_outcome(job: Job, work: ResultToReport) -> Outcome:
 
 
 def _is_worth_waiting(job: Job, outage: Outage) -> bool:
-    most = _MOST_DOUBTFUL if outage.is_doubtful else job.policy.max_hold / _LONGEST_DELAY + 120
+    most = _MOST_IF_REFUSED if outage.may_be_refused else job.policy.max_hold / _LONGEST_DELAY + 120
     return _delays(job) < most
 
 
@@ -113,12 +114,12 @@ def _report_later(job: Job, outcome: Outcome, failure: CeleryFailed) -> Deferred
     return None
 
 
-def _later(job: Job, envelope: Envelope, header: Header, work: Work | None) -> Outgoing:
+def _later(job: Job, envelope: Envelope, header: Header, work: Work | None) -> OutgoingMessage:
     delays = _delays(job)
     envelope = envelope.with_headers(header.but(work=work and work.but(delays=delays + 1)))
     # Someone waits for a result. Rows come in thousands, and each try takes a healthy job's turn.
     wait = min(3 ** min(delays, 4), _LONGEST_ROW_DELAY) if isinstance(work, RowToWrite) else 1 + delays / 2
-    return Outgoing(envelope, time.time() + min(wait, _LONGEST_DELAY), "outage")
+    return OutgoingMessage(envelope, time.time() + min(wait, _LONGEST_DELAY), WaitKind.OUTAGE)
 
 
 def _delays(job: Job) -> int:

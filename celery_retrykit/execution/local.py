@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from celery_retrykit.execution.job import Job
 from celery_retrykit.execution.outcomes import CeleryFailed, Outcome, Retrying
+from celery_retrykit.execution.resuming.interruptions import Killed
 from celery_retrykit.execution.run import Run
 from celery_retrykit.policy.retry_policy import RetryContext
 
@@ -32,7 +33,8 @@ def run_locally(
         outcome = run.perform(call_task)
         if job.mode.send or not (isinstance(outcome, Retrying) and outcome.next):
             return LocalEnd(job, run.executor.context, outcome, waits)
-        waits.append(outcome.wait)
+        if not isinstance(outcome.error, Killed):
+            waits.append(outcome.wait)
         envelope = outcome.next.envelope
         is_last = len(waits) >= MOST_RUNS or envelope.attempt == most_attempts
         job = replace(

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from celery_retrykit.jobs.sending import Outgoing
+from celery.exceptions import Ignore
+
 from celery_retrykit.messages.header import Header
 from celery_retrykit.messages.work import Ending, Report
+from celery_retrykit.sending.message import OutgoingMessage
 
 
 class RowChange(NamedTuple):
@@ -20,7 +22,7 @@ class Outcome:
     error: BaseException | None = None
     row: RowChange | None = None
     #: The message that replaces this one.
-    next: Outgoing | None = None
+    next: OutgoingMessage | None = None
     #: The paced requeue that waits to hear how this attempt went.
     batch: str | None = None
 
@@ -69,11 +71,15 @@ class LeftToCelery(Outcome):
     signal: Exception
 
 
+class Duplicate(Ignore):  # type: ignore[misc]
+    """Another delivery of this job has run it, or is running it. This one ends with no trace."""
+
+
 class Outage(NamedTuple):
     """Celery could not report a result for want of a server."""
 
     #: It could report that as a failure, so the server may be refusing this one result for good.
-    is_doubtful: bool
+    may_be_refused: bool
 
 
 class CeleryFailed(Exception):

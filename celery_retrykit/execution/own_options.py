@@ -10,10 +10,10 @@ from celery.exceptions import Ignore, Reject, Retry
 from celery_retrykit.capture import drop_our_frames
 from celery_retrykit.execution.executor import Executor
 from celery_retrykit.execution.outcomes import Deferred, GaveUp, LeftToCelery, Outcome, Retrying, Succeeded
-from celery_retrykit.jobs.sending import Outgoing
 from celery_retrykit.messages.envelope import Envelope
 from celery_retrykit.messages.publisher import eta_in
 from celery_retrykit.policy.decision import Again, Failure, Reason, Stop
+from celery_retrykit.sending.message import OutgoingMessage
 from celery_retrykit.stores.failures import Status
 
 
@@ -42,6 +42,9 @@ class OwnOptionsExecutor(Executor):
         """The row of a job that the worker's main process has ended, and has reported as Celery does."""
         failure = Failure(error, final=reason, ran=reason == Reason.CRASHED)
         return Deferred(error=error, row=self._end(failure).row, batch=self.job.header.batch)
+
+    def _own_retry(self) -> Envelope | None:
+        return self._next
 
     def _known_failure(self) -> Failure | None:
         failure = super()._known_failure()
@@ -111,7 +114,7 @@ class OwnOptionsExecutor(Executor):
         self.attempts.decide(Failure(error), self.job.now(), made=again)
         self.attempts.retry(again, error)
         header = self._header_for(envelope).but(eta=envelope.headers.get("eta"))
-        outgoing = Outgoing(envelope.with_headers(header), due)
+        outgoing = OutgoingMessage(envelope.with_headers(header), due)
         return Retrying(error=error, wait=again.wait, next=outgoing, batch=self.job.header.batch)
 
 

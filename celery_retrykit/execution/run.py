@@ -59,7 +59,9 @@ class Run:
             delivery["redelivered"] = True
         if self.job.header.eta:
             self.job.task.request.eta = self.job.header.eta
-        return self._start_carrying_out(self.executor.execute(body))
+        outcome = self.executor.execute(body)
+        self.job = self.executor.job_after_the_run()
+        return self._start_carrying_out(outcome)
 
     def _start_carrying_out(self, outcome: Outcome) -> Outcome:
         self.outcome = outcome

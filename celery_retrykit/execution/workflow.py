@@ -10,6 +10,7 @@ from celery.exceptions import Ignore
 
 from celery_retrykit.capture import capture
 from celery_retrykit.log import warn_rarely
+from celery_retrykit.messages.canvas import chords_after
 from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
 
 
@@ -20,8 +21,8 @@ def continues(task: Task) -> bool:
 
 
 def in_chord(task: Task) -> bool:
-    """Whether the running job is a member of a chord, or a step of a chain that is one."""
-    return bool(task.request.chord or any(step["options"].get("chord") for step in task.request.chain or ()))
+    """Whether a chord waits for the running job, however deeply the job is nested in it."""
+    return bool(chords_after(task.request.group, vars(task.request)))
 
 
 def linked_ids(envelope: Envelope, trusted: bool = True) -> list[str]:
@@ -40,7 +41,7 @@ def _ids(steps: Any) -> Iterator[Any]:
 
 
 def fail_alone(task: Task, error: BaseException) -> NoReturn:
-    """End the running job as failed without telling its chord, which never resumes once it is told."""
+    """End the running job as failed without telling its chord, so that the chord does not fail."""
     backend = task.backend
     counter = type(backend).on_chord_part_return
     counts_members = counter is not Backend.on_chord_part_return and (

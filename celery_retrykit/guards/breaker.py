@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from celery_retrykit.guards.guard import Departure, Guard
+from celery_retrykit.guards.guard import AttemptEnd, Guard
 from celery_retrykit.guards.local import LocalState
 from celery_retrykit.guards.script import Answer, Step
 from celery_retrykit.log import logger
@@ -106,7 +106,7 @@ function op.report()
     if a.outcome == '1' or #change > 0 then list() end
   end
   local woken = {}
-  if state == 'closed' and a.outcome == '0' and queued() > 0 then
+  if state == 'closed' and a.outcome == '0' and has_held() then
     -- Each success earns the release of more. The first ones are sent by this worker, with no wait for a dispatcher.
     woken = wake(#change > 0 and 10 or 4)
     redis.call('HINCRBY', data, 'released', #woken)
@@ -132,11 +132,14 @@ function op.tick()
     keep(data, 3600)
     set_timer(0.2)
   else
-    if not is_shut() then wake(free_probes()) end
+    local woken = is_shut() and {} or wake(free_probes())
     set_timer(2)  -- in case the woken jobs never come, or a probe dies
+    return {'ok', '', woken}
   end
 end
 
+-- It has no limit to follow, and holds its jobs for as long as it is open.
+op.recheck = op.tick
 op.list = list
 
 function op.forget()
@@ -148,7 +151,7 @@ function op.force()
   become(a.state)
   redis.call('HDEL', data, 'forced')
   if state == 'open' then put('forced', 1, 'by', a.by or '') else redis.call('PEXPIRE', data, 1000) end
-  remember(math.max(state == 'open' and 30 * 86400 or 3600, queue_ttl()))
+  remember(state == 'open' and 30 * 86400 or 3600)
   list()
   set_timer(0)
   return {'ok', '', {}, change}
@@ -219,13 +222,13 @@ class Breaker(Guard[BreakerSpec]):
         if answer.word == "probe":
             self.start_renewing()
 
-    def leave(self, departure: Departure) -> Step | None:
+    def leave(self, end: AttemptEnd) -> Step | None:
         epoch, self._epoch = self._epoch, None
         if epoch is None:
             return None
         self.stop_renewing()
-        outcome = None if departure.failed is None else str(int(departure.failed))
-        return self.step("report", holder=self.applicant.holder, epoch=epoch, outcome=outcome)
+        outcome = None if end.failed is None else str(int(end.failed))
+        return self.step("report", holder=self.requester.holder, epoch=epoch, outcome=outcome)
 
     def allows_inline_retry(self, wait: float) -> bool:
         return self._shut_for <= wait
@@ -239,7 +242,7 @@ class Breaker(Guard[BreakerSpec]):
             self._shut_for = float(answer.detail)
         if answer.change:
             announce_change(
-                BreakerChange(self.name, self.shown_key, *answer.change), self.applicant.listeners
+                BreakerChange(self.name, self.shown_key, *answer.change), self.requester.listeners
             )
 
 

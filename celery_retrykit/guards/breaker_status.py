@@ -7,6 +7,7 @@ from functools import partial
 
 from celery_retrykit.guards.script import Script
 from celery_retrykit.policy.durations import from_now
+from celery_retrykit.stores.redis.parked_search import starting_with
 from celery_retrykit.stores.scope import Scope
 from celery_retrykit.text import count_of
 
@@ -42,9 +43,9 @@ class BreakerStatus:
     def progress(self) -> str:
         """In words, what it goes by in its state."""
         if self.forced:
-            return f"Forced{f' by {self.forced_by}' * bool(self.forced_by)}, until someone closes it"
+            return f"Forced{f' by {self.forced_by}' if self.forced_by else ''}, until someone closes it"
         if self.state == "half_open":
-            failed = f", and {self.probes_failed} failed" * bool(self.probes_failed)
+            failed = f", and {self.probes_failed} failed" if self.probes_failed else ""
             return f"{self.probes_succeeded} of {count_of(self.probes, 'probe')} succeeded{failed}"
         rate = (
             f"{self.failure_rate:.0%} of {count_of(self.calls, 'call')} failed"
@@ -79,11 +80,7 @@ class BreakerList:
             entries += self.client.zrangebylex(
                 self.script.by_state, *_starting(state), 0, limit - len(entries)
             )
-        filed = {id_: state for state, _, id_ in (entry.decode().split("\n") for entry in entries)}
-        found = self.load(list(filed))
-        for id_ in filed.keys() - {status.id for status in found if status.state == filed[status.id]}:
-            self.script.call("list", id_)  # the first release has changed it, and keeps no list by state
-        return found
+        return self.load([entry.decode().rpartition("\n")[2] for entry in entries])
 
     def counts(self, names: Iterable[str] = ()) -> dict[tuple[str | None, str], int]:
         """How many there are in each state: for each of these names, and in all under None."""
@@ -105,10 +102,9 @@ class BreakerList:
         return found
 
     def load(self, ids: Sequence[str]) -> list[BreakerStatus]:
-        pipeline = self.client.pipeline(transaction=False)
+        pipeline, holds = self.client.pipeline(transaction=False), self.script.parking.key_of["holds"]
         for id_ in ids:
-            data, queue, _ = self.script.keys_of(id_)
-            pipeline.hgetall(data).zcard(queue)
+            pipeline.hgetall(self.script.keys_of(id_)[0]).zlexcount(holds, *starting_with(f"{id_} "))
         replies = pipeline.execute()
         return [
             _status(
@@ -121,28 +117,28 @@ class BreakerList:
             if fields
         ]
 
-    def rewrite_keys(self, change: Callable[[str], str], is_for_all: bool) -> None:
-        """Of those that are listed, and of the list of known keys."""
+    def rewrite_keys(self, change: Callable[[str, str], str | None]) -> None:
+        """Of those that are listed, and of the known keys. `change` takes a name and a key; None leaves that alone."""
         seal = partial(self.script.scope.keyring.seal, is_alike=True)
         for status in self.all():
-            if status.key and (is_for_all or change(status.key) != status.key):
-                self.client.hset(self.script.keys_of(status.id)[0], "key", seal(change(status.key)))
+            if status.key and (new := change(status.name, status.key)):
+                self.client.hset(self.script.keys_of(status.id)[0], "key", seal(new))
         for entry, at in self.client.zrange(self.script.known, 0, -1, withscores=True):
             name, _, key = self._open(entry).partition("\n")
-            if is_for_all or change(key) != key:
+            if new := change(name, key):
                 self.client.zrem(self.script.known, entry)
-                self.client.zadd(self.script.known, {f"{name}\n{seal(change(key))}": at})
+                self.client.zadd(self.script.known, {f"{name}\n{seal(new)}": at})
 
     def _open(self, stored: bytes) -> str:
         return self.script.scope.keyring.open(stored.decode())
 
     def _tidy(self) -> None:
-        """Forget what has expired, and list by state whatever the first release has added or dropped."""
+        """Forget what has expired. Version 0.1 kept no list by state, so its breakers are added to that once."""
         script, client = self.script, self.client
         while script.call("forget", "").word == "more":
             pass
-        if client.zcard(script.index) != client.hlen(script.entries):
-            for id_ in set(client.zrange(script.index, 0, -1)) ^ set(client.hkeys(script.entries)):
+        if client.zcard(script.index) > client.hlen(script.entries):
+            for id_ in set(client.zrange(script.index, 0, -1)) - set(client.hkeys(script.entries)):
                 script.call("list", id_.decode())
 
 

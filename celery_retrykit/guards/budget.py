@@ -17,7 +17,7 @@ WINDOW = 10
 _LUA = (
     f"local window = {WINDOW}"
     + """
-local second = math.floor(now)
+local second, reserved_for = math.floor(now), 600
 local function count(kind, amount)
   if amount > 0 then redis.call('HINCRBY', data, kind .. string.format('%d', second), amount) end
   keep(data, window + 1)
@@ -38,7 +38,7 @@ end
 local function pay_for_the_held()
   local woken = wake(math.min(balance(), 1000))
   live_leases()
-  for _, key in ipairs(woken) do lease(key, 600) end
+  for _, key in ipairs(woken) do lease(key, reserved_for) end
   count('r', #woken)
   return woken
 end
@@ -49,7 +49,11 @@ function op.first()
 end
 
 function op.admit()
-  if a.job and redis.call('ZREM', leases, a.job) == 1 then return end
+  if has_held() then
+    put('ratio', a.ratio, 'floor', a.floor)
+    keep(data, window + 1)
+  end
+  if take_reservation() then return end
   local woken = pay_for_the_held()
   if balance() >= 1 then
     count('r', 1)
@@ -60,6 +64,13 @@ function op.admit()
   local answer = refuse()
   if not redis.call('ZSCORE', timers, a.id) then timer(now + 0.25) end
   return {answer[1], answer[2], woken}
+end
+
+function op.give_back()
+  local ends = take_reservation()
+  local paid_in = ends and string.format('r%d', math.floor(ends - reserved_for + 0.00001))
+  if paid_in and tonumber(get(paid_in) or 0) > 0 then redis.call('HINCRBY', data, paid_in, -1) end
+  return {'ok', '', pay_for_the_held()}
 end
 
 function op.tick()

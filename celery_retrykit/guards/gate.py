@@ -1,21 +1,22 @@
 """One job's way through the guards of its policy, in every mode."""
 
 import inspect
-import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from celery_retrykit.capture import digest
-from celery_retrykit.guards.guard import AlreadyDone, Applicant, Departure, Guard, HowToHold, Refusal
+from celery_retrykit.guards.guard import AlreadyDone, AttemptEnd, Guard, HowToHold, Refusal, Requester
+from celery_retrykit.guards.keys import key_text, key_value, within_tenant
 from celery_retrykit.guards.kinds import KINDS
 from celery_retrykit.guards.script import Answer, GuardState, Step
 from celery_retrykit.log import warn_rarely
+from celery_retrykit.outages import is_outage
 from celery_retrykit.policy.retry_policy import RetryContext
 from celery_retrykit.redaction import Redactor
 from celery_retrykit.text import one_line
 
-_SAYS_NOTHING = Departure()
+_SAYS_NOTHING = AttemptEnd()
 
 
 class Gate:
@@ -25,7 +26,7 @@ class Gate:
         self,
         context: RetryContext,
         states: Mapping[str, GuardState],
-        applicant: Applicant,
+        requester: Requester,
         redactor: Redactor,
         call: Callable[[], tuple[inspect.Signature, Sequence[Any], Mapping[str, Any]]],
     ) -> None:
@@ -36,9 +37,11 @@ class Gate:
                 continue
             value = spec.key and key_value(spec.key, *call())
             key = key_text(guard.key_for(value, context.task_id))
+            if key and guard.is_per_tenant:
+                key = within_tenant(key, requester.tenant)
             show = partial(shown_key, key=spec.key, mask=context.mask or str, redactor=redactor)
             name = spec.name or context.task_name
-            self.guards.append(guard(states[guard.kind], spec, applicant, name, key, show))
+            self.guards.append(guard(states[guard.kind], spec, requester, name, key, show))
 
     def enter(self, first: bool, hold: HowToHold | None = None) -> Refusal | AlreadyDone | None:
         """Take a permit from every guard, or from none."""
@@ -54,8 +57,8 @@ class Gate:
         last.turn_in = 0.0
         return None if last.is_still_its_turn() else self._pass([last], False, hold)
 
-    def leave(self, departure: Departure = _SAYS_NOTHING) -> None:
-        if not (asked := [(guard, step) for guard in self.guards[::-1] if (step := guard.leave(departure))]):
+    def leave(self, end: AttemptEnd = _SAYS_NOTHING) -> None:
+        if not (asked := [(guard, step) for guard in self.guards[::-1] if (step := guard.leave(end))]):
             return
         try:
             answers = _take(asked)
@@ -73,14 +76,10 @@ class Gate:
         try:
             stopped = _ask(asked, hold) if asked else None
         except Exception as error:
-            strict = next((guard for guard, _ in asked if not guard.fails_open), None)
-            then = (
-                f"jobs wait for their {strict.kind} guard"
-                if strict
-                else f"each {asked[0][0].kind} lets jobs pass"
-            )
-            warn_rarely(f"Cannot reach Redis, so {then}", error)
-            stopped = Refusal(strict, outage=True) if strict else None
+            if hold is None and not is_outage(error):  # an inline call has nowhere to wait
+                self.leave()
+                raise
+            stopped = _without_an_answer([guard for guard, _ in asked], error)
         if stopped:
             self.leave()
         return stopped
@@ -93,9 +92,8 @@ def _take(asked: list[tuple[Guard[Any], Step]]) -> list[Answer]:
 def _ask(asked: list[tuple[Guard[Any], Step]], hold: HowToHold | None) -> Refusal | AlreadyDone | None:
     for number, ((guard, step), answer) in enumerate(zip(asked, _take(asked), strict=False)):
         guard.heard(step, answer)
-        if answer.word == "refused" and hold and (how := hold(guard, float(answer.detail))):
-            # Only now is the message sent to Redis.
-            return _ask([(guard, step._replace(hold=how)), *asked[number + 1 :]], hold)
+        if answer.word == "refused" and hold:
+            return _ask_to_hold(asked[number:], hold, float(answer.detail))
         if answer.word in ("refused", "held"):
             return Refusal(guard, held=answer.word == "held")
         if done := guard.admitted(answer):
@@ -103,21 +101,30 @@ def _ask(asked: list[tuple[Guard[Any], Step]], hold: HowToHold | None) -> Refusa
     return None
 
 
-def key_text(value: object) -> str | None:
-    if isinstance(value, dict | list | tuple):
-        return json.dumps(value, sort_keys=True, default=str)
-    return None if value is None else str(value)
+def _ask_to_hold(
+    asked: list[tuple[Guard[Any], Step]], hold: HowToHold, now: float
+) -> Refusal | AlreadyDone | None:
+    """The first of these guards has refused the job. Whatever goes wrong from here on, it does not pass."""
+    (guard, step), how = asked[0], None
+    try:
+        if (how := hold(guard, now)) is None:
+            return Refusal(guard)
+        # Only now is the message sent to Redis.
+        return _ask([(guard, step._replace(hold=how)), *asked[1:]], hold)
+    except Exception as error:
+        warn_rarely(f"Cannot hold a job for its {guard.kind} guard, so it asks again in a while", error)
+        return Refusal(guard, outage=True, receipt=how.receipt if how else None)
 
 
-def key_value(
-    key: Any, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> object:
-    """`key` is an argument's name, a function of the arguments, or None."""
-    if not isinstance(key, str):
-        return key and key(*args, **kwargs)
-    bound = signature.bind_partial(*args, **kwargs)
-    bound.apply_defaults()
-    return bound.arguments[key] if key in signature.parameters else kwargs.get(key)
+def _without_an_answer(guards: list[Guard[Any]], error: Exception) -> Refusal | None:
+    if not is_outage(error):
+        warn_rarely("Cannot ask a job's guards, so it asks again in a while", error)
+        return Refusal(guards[0], outage=True)
+    if strict := next((guard for guard in guards if not guard.fails_open), None):
+        warn_rarely(f"Cannot reach Redis, so jobs wait for their {strict.kind} guard", error)
+        return Refusal(strict, outage=True)
+    warn_rarely(f"Cannot reach Redis, so each {guards[0].kind} lets jobs pass", error)
+    return None
 
 
 def shown_key(text: str, key: object, mask: Callable[[str], str], redactor: Redactor) -> str:

@@ -19,7 +19,7 @@ HowToHold = Callable[["Guard[Any]", float], Hold | None]
 
 
 @dataclass(slots=True)
-class Applicant:
+class Requester:
     """The job that asks for permits."""
 
     listeners: Sequence[object]
@@ -27,10 +27,14 @@ class Applicant:
     parking_key: str | None = None
     #: Sends on the jobs that a guard has just woken.
     hurry: Callable[[tuple[str, ...]], None] = lambda _: None
-    #: Its place in the guards' queues, if it has been held.
-    ticket: float | None = None
+    #: If it has been held: the time at which it was first refused, which is its place among the held jobs.
+    place: float | None = None
+    #: The key under which a guard has woken it. A copy of a message is parked under a new one each time.
+    woken_as: str | None = None
     #: The seconds for which it can wait where it is.
     may_wait: float = 0.0
+    #: Empty in a project that has no tenants.
+    tenant: str = ""
     #: Names the job's permits.
     holder: str = field(default_factory=partial(token_hex, 16))
 
@@ -40,8 +44,10 @@ class Refusal:
     guard: "Guard[Any]"
     #: The guard has parked the job, and will wake it.
     held: bool = False
-    #: The guard could not be asked, and is one that must be.
+    #: The guard gave no answer that lets the job pass, and is to be asked again.
     outage: bool = False
+    #: The guard was asked to park the job, and may have. This receipt will tell.
+    receipt: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +58,7 @@ class AlreadyDone:
 
 
 @dataclass(frozen=True, slots=True)
-class Departure:
+class AttemptEnd:
     """How the attempt went."""
 
     #: None for an attempt that says nothing about the dependency.
@@ -79,21 +85,23 @@ class Guard(Generic[Spec]):
     is_shared: ClassVar[bool] = False
     #: It does more than make a job wait, so it also applies where waits are skipped.
     applies_eagerly: ClassVar[bool] = False
-    #: The name of the set that has its timers.
-    timers: ClassVar[str] = "timers"
+    #: Its key names a piece of work, and the same key names another in each tenant.
+    is_per_tenant: ClassVar[bool] = False
     #: The job has its permit, and is to wait for so many seconds before it starts.
     turn_in = 0.0
+    #: The guard has answered the job, and so has taken back whatever it had reserved for it.
+    has_answered = False
 
     def __init__(
         self,
         state: GuardState,
         spec: Spec,
-        applicant: Applicant,
+        requester: Requester,
         name: str,
         key: str | None,
         show: Callable[[str], str],
     ) -> None:
-        self.state, self.spec, self.applicant = state, spec, applicant
+        self.state, self.spec, self.requester = state, spec, requester
         self.id = guard_id(self.kind, name, key, state.scope.suffix)
         self.name, self._key, self._show = one_line(name, 140), key, show
         self._renewal: Callable[[], object] | None = None
@@ -116,7 +124,10 @@ class Guard(Generic[Spec]):
 
     def enter(self, first: bool, can_hold: bool) -> Step | None:
         """The step that asks for the permit. An inline call cannot be held."""
-        return self.step("admit", holder=self.applicant.holder, job=self.applicant.parking_key)
+        job = self.requester
+        return self.step(
+            "admit", holder=job.holder, job=job.parking_key, woken_as=job.woken_as, place=job.place
+        )
 
     def admitted(self, answer: Answer) -> AlreadyDone | None:
         """Take note of the script's consent."""
@@ -126,7 +137,7 @@ class Guard(Generic[Spec]):
         """Asked after `turn_in`."""
         return True
 
-    def leave(self, departure: Departure) -> Step | None:
+    def leave(self, end: AttemptEnd) -> Step | None:
         """The step that gives the permit back, if the job has one."""
         return None
 
@@ -142,8 +153,9 @@ class Guard(Generic[Spec]):
 
     def heard(self, step: Step, answer: Answer) -> None:
         """Called with the answer to each of its steps."""
+        self.has_answered = True
         if answer.woken:
-            self.applicant.hurry(answer.woken)
+            self.requester.hurry(answer.woken)
 
     def missed(self, step: Step, error: Exception) -> None:
         """Redis was not there for a step. A lease is ended when it is back."""
@@ -165,7 +177,7 @@ class Guard(Generic[Spec]):
             return None
 
     def start_renewing(self) -> None:
-        self._renewal = lambda: self.take(self.step("renew", holder=self.applicant.holder))
+        self._renewal = lambda: self.take(self.step("renew", holder=self.requester.holder))
         keeper.keep(self._renewal)
 
     def stop_renewing(self) -> bool:
@@ -176,4 +188,4 @@ class Guard(Generic[Spec]):
         return renewal is not None
 
     def release(self, **arguments: Any) -> Step:
-        return self.step("release", holder=self.applicant.holder, **arguments)
+        return self.step("release", holder=self.requester.holder, **arguments)

@@ -4,7 +4,7 @@ import math
 from functools import partial
 from typing import Any
 
-from celery_retrykit.guards.guard import AlreadyDone, Departure, Guard
+from celery_retrykit.guards.guard import AlreadyDone, AttemptEnd, Guard
 from celery_retrykit.guards.local import LocalState
 from celery_retrykit.guards.script import Answer, Step
 from celery_retrykit.policy.guards import IdempotencySpec
@@ -52,7 +52,7 @@ class LocalIdempotency(LocalState[dict[str, Any]]):
 
 class Idempotency(Guard[IdempotencySpec]):
     kind, lua, local_state = "idempotency", _LUA, LocalIdempotency
-    applies_eagerly = True
+    applies_eagerly = is_per_tenant = True
 
     @classmethod
     def key_for(cls, value: object, task_id: str | None) -> object:
@@ -68,13 +68,12 @@ class Idempotency(Guard[IdempotencySpec]):
         self.start_renewing()
         return None
 
-    def leave(self, departure: Departure) -> Step | None:
+    def leave(self, end: AttemptEnd) -> Step | None:
         if not self.stop_renewing():
             return None
-        release = self.release(result=departure.result and departure.result())
-        if not (departure.result and departure.when_final):
+        release = self.release(result=end.result and end.result())
+        if not (end.result and end.when_final):
             return release
-        departure.when_final(
-            partial(self.take_if_up, release)
-        )  # if the caller rolls back instead, the lease runs out
+        # If the caller rolls back instead, the lease runs out.
+        end.when_final(partial(self.take_if_up, release))
         return None

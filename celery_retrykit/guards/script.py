@@ -2,13 +2,18 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from secrets import token_hex
 from typing import Any, NamedTuple, Protocol
+
+from redis import RedisError
 
 from celery_retrykit.capture import digest
 from celery_retrykit.messages.envelope import MissingKey
 from celery_retrykit.stores.parking import Parked
-from celery_retrykit.stores.redis_parking import RedisParking
+from celery_retrykit.stores.redis.parking import RedisParking
 from celery_retrykit.stores.scope import Scope
 from celery_retrykit.text import SEALED, explained
 
@@ -16,6 +21,8 @@ GUARD_FORMAT = 1
 
 #: A running job renews its permits well within this many seconds; a dead one loses them after it.
 LEASE = 8.0
+#: A receipt stays only if its hold's answer was lost. It must outlast the job's wait in its queue.
+_RECEIPT_TTL = 7 * 86400
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,8 +32,8 @@ class Hold:
     parked: Parked
     #: The seconds until its deadline.
     wait: float
-    #: Its place in the queue: the time at which it was first refused.
-    ticket: float
+    #: Names the key that says whether Redis has parked the job, for when its answer is lost.
+    receipt: str = field(default_factory=partial(token_hex, 16))
 
 
 class Answer(NamedTuple):
@@ -73,52 +80,62 @@ class GuardState(Protocol):
 class Script:
     """One kind's state in Redis. `run` is the script of all kinds."""
 
-    def __init__(
-        self, run: Callable[..., bytes], kind: str, parking: RedisParking, prefix: str, timers: str
-    ) -> None:
+    def __init__(self, run: Callable[..., bytes], kind: str, parking: RedisParking, prefix: str) -> None:
         self.run, self.kind = run, kind
         self.client, self.parking, self.scope = parking.client, parking, parking.scope
         self.prefix = f"{prefix}:guard:{GUARD_FORMAT}"
-        self.timers, self.index = f"{self.prefix}:{timers}", f"{self.prefix}:breakers"
+        self.timers, self.index = f"{self.prefix}:timers", f"{self.prefix}:breakers"
         self.by_state, self.entries = f"{self.index}:by-state", f"{self.index}:entries"
         self.known = f"{self.index}:keys"
-        self._shared = [
-            key.encode() for key in (*parking.redis_keys, self.index, self.by_state, self.entries, self.known)
-        ]
+        shared = (*parking.redis_keys, self.timers, self.index, self.by_state, self.entries, self.known)
+        self._shared = [key.encode() for key in shared]
 
     def call(self, op: str, id_: str, hold: Hold | None = None, **arguments: Any) -> Answer:
         return self.take([Step(self, op, id_, arguments, hold)])[0]
 
     def take(self, steps: Sequence[Step]) -> list[Answer]:
         keys: list[str | bytes] = [*self._shared]
-        asked, message = [], b""
+        asked, message, receipts = [], b"", []
         for step in steps:
             script = step.state
             assert isinstance(script, Script)
             asked.append(told := self._told(script.kind, step))
-            keys += (script.timers, *self.keys_of(step.id))
+            keys += self.keys_of(step.id)
             if "unnamed" in told:
                 keys += self.keys_of(told["unnamed"])
             if step.hold:
-                message = step.hold.parked.message
-        return [self._answer(*each) for each in json.loads(self.run(keys, [json.dumps(asked), message]))]
+                message, receipts = step.hold.parked.message, [self._receipt_key(step.hold.receipt)]
+        reply = self.run([*keys, *receipts], [json.dumps(asked), message])
+        answers = [self._answer(*each) for each in json.loads(reply)]
+        if receipts and answers[0].word == "held":
+            with suppress(RedisError, OSError):  # the job is held all the same, and the receipt expires
+                self.client.delete(*receipts)
+        return answers
+
+    def call_off(self, receipt: str) -> bool:
+        """For a hold whose answer was lost. False if it was made; otherwise it now never will be."""
+        key = self._receipt_key(receipt)
+        self.client.set(key, "called off", nx=True, ex=_RECEIPT_TTL)
+        return bool(self.client.get(key) != b"parked")
+
+    def _receipt_key(self, receipt: str) -> str:
+        return f"{self.prefix}:receipt:{receipt}"
 
     def _told(self, kind: str, step: Step) -> dict[str, str]:
         """All as text, since Lua would write a large number with an exponent."""
         told = {"kind": kind, "op": step.op, "id": step.id, "lease": LEASE, **step.arguments}
         if hold := step.hold:
-            told |= {
-                "label": self.parking.label_of(hold.parked, step.id),
-                "about": self.parking.about_of(hold.parked),
-            }
-            told |= {"wait": hold.wait, "ticket": hold.ticket}
+            job = hold.parked
+            assert job.held_by
+            told |= {"label": self.parking.label_of(job), "about": self.parking.about_of(job)}
+            told |= {"wait": hold.wait, "place": job.held_by.place, "receipt_ttl": _RECEIPT_TTL}
         if keyring := self.scope.keyring:
             key, result = step.arguments.get("key"), step.arguments.get("result")
             told |= {
                 "key": key and keyring.seal(key, True),
                 "result": result and keyring.seal(result.decode()),
             }
-        if (suffix := self.scope.suffix) and step.id.endswith(suffix) and step.op != "tick":
+        if (suffix := self.scope.suffix) and step.id.endswith(suffix) and step.op not in ("tick", "recheck"):
             told["unnamed"] = step.id.removesuffix(suffix)
         return {
             name: value.decode() if isinstance(value, bytes) else str(value)
@@ -134,5 +151,5 @@ class Script:
         return Answer(word, detail.encode(), tuple(woken), (change[0], change[1]) if change else None)
 
     def keys_of(self, id_: str) -> list[str]:
-        """Its hash, its queue and its leases."""
-        return [key := f"{self.prefix}:{id_}", f"{key}:queue", f"{key}:leases"]
+        """Its hash and its leases."""
+        return [key := f"{self.prefix}:{id_}", f"{key}:leases"]

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from celery_retrykit.execution.attempts import Attempts, Mask
 from celery_retrykit.guards.gate import Gate
-from celery_retrykit.guards.guard import Applicant, Departure, Guard, Refusal
+from celery_retrykit.guards.guard import AttemptEnd, Guard, Refusal, Requester
 from celery_retrykit.policy.context import active_context
 from celery_retrykit.policy.decision import Again, Failure, Reason, Stop
 from celery_retrykit.policy.outcomes import BadResult
@@ -65,7 +65,7 @@ class Call:
             outer,
         )
         if outer:
-            context.shared_guards = outer.shared_guards
+            context.shared_guards, context.resumer = outer.shared_guards, outer.resumer
         if not plan.is_quiet and plan.policy.has_guards:
             self._guard(_signature_of(function))
         self.token = active_context.set(context)
@@ -84,17 +84,17 @@ class Call:
     def _guard(self, signature: inspect.Signature) -> None:
         runtime, policy = get_runtime(), self.plan.policy
         policy.check_keys(signature)
-        states, self.applicant = runtime.guards or runtime.local_guards, Applicant(self.attempts.listeners)
+        states, self.requester = runtime.guards or runtime.local_guards, Requester(self.attempts.listeners)
         redactor = runtime.settings.redactor(policy.redact)
         self.gate = Gate(
-            self.context, states, self.applicant, redactor, lambda: (signature, self.args, self.kwargs)
+            self.context, states, self.requester, redactor, lambda: (signature, self.args, self.kwargs)
         )
         self.attempts.guard_by(self.gate)
 
     def may_run(self) -> bool:
         """If so, and `turn_in` is set, it is to be asked again after that many seconds."""
         if (gate := self.gate) and not self.ending:
-            self.applicant.may_wait = self._patience()
+            self.requester.may_wait = self._patience()
             refusal = gate.resume() if self.turn_in else gate.enter(first=self.context.last_error is None)
             if isinstance(refusal, Refusal):
                 self._stop_at(refusal.guard)
@@ -125,7 +125,7 @@ class Call:
 
     def _succeed(self) -> None:
         if self.gate:
-            self.gate.leave(Departure(failed=False))
+            self.gate.leave(AttemptEnd(failed=False))
         self.attempts.succeed()
 
     def failed(self, failure: Failure) -> float:

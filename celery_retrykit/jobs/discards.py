@@ -8,8 +8,9 @@ import time
 from dataclasses import replace
 
 from celery_retrykit.jobs import rows, unique_keys
-from celery_retrykit.log import logger, warn_rarely
+from celery_retrykit.log import logger
 from celery_retrykit.messages.header import Header
+from celery_retrykit.outages.reporting import report_failure
 from celery_retrykit.policy.decision import Reason
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.failures import ROW_FORMAT, Row, Status
@@ -20,7 +21,7 @@ def may_begin(runtime: Runtime, header: Header) -> bool:
 
 
 def may_retry(runtime: Runtime, header: Header) -> bool:
-    """`header` has the attempt that has just failed."""
+    """Whether the job may be retried. The last attempt in `header` is the one that has just failed."""
     return _goes_on(runtime, header, None)
 
 
@@ -51,6 +52,6 @@ def _goes_on(runtime: Runtime, header: Header, running_since: float | None) -> b
         if is_discarded:
             logger.info("The job %s has been discarded, and does not run again", header.job)
             unique_keys.free(runtime, header)
-    except Exception as error:
-        warn_rarely("Cannot see whether a requeued job has been discarded", error)
+    except Exception as error:  # it must not keep the job from running
+        report_failure("Cannot see whether a requeued job has been discarded", error)
     return not is_discarded

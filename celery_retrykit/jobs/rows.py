@@ -8,27 +8,33 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
-from celery_retrykit.capture import TRACEBACK_LIMIT, ErrorText, digest, type_of
-from celery_retrykit.jobs import tombstones, unique_keys
+from celery_retrykit.capture import TRACEBACK_LIMIT, ErrorText, capture, digest, type_of
+from celery_retrykit.jobs import progress, reservations, tombstones, tracking, turns, unique_keys
+from celery_retrykit.jobs.counting import count_give_up
 from celery_retrykit.jobs.describing import describe
 from celery_retrykit.jobs.signatures import own_secret_names, parameters_of
-from celery_retrykit.jobs.trends import count_give_up
 from celery_retrykit.log import logger, warn_rarely
 from celery_retrykit.messages.envelope import Envelope
 from celery_retrykit.messages.header import Header
 from celery_retrykit.messages.work import Ending
 from celery_retrykit.outages import is_outage
+from celery_retrykit.outages.reporting import report_failure
 from celery_retrykit.policy.decision import Reason
+from celery_retrykit.policy.resuming import StepInterrupted
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.failures import FailureStore, Row, Status
 from celery_retrykit.stores.index import INCOMPLETE, About
+from celery_retrykit.stores.tracked import State
 from celery_retrykit.text import clean, one_line
 
 EVENT_LIMIT = 200
-#: The event of an attempt that ended after its job was discarded.
+#: The event in a row's history for an attempt that ended after its job was discarded.
 LATE_END = "ended_after_discard"
+#: The event for a job whose worker was taken for dead, but was alive.
+NOT_CRASHED = "not_crashed"
 _NAME_LIMIT = 255
 _MOST_CONFLICTS = 20
 _AWAITED = (Status.REQUEUED,)
@@ -68,50 +74,81 @@ def change(
 def record(
     runtime: Runtime, envelope: Envelope, ending: Ending, trusted: bool = False, about: About | None = None
 ) -> None:
-    """Write down how a job ended, and free its unique key. Repeating this changes nothing.
+    """Write down how a job ended, and free its unique key and its turn. Repeating this changes nothing.
 
     `trusted` says that this process has decoded the message. `about` is what a worker has made of it.
     """
     store, header = runtime.need_failures(), envelope.header()
     unique_keys.free(runtime, header)
+    reservations.give_back(runtime, header.reservation)
     if (ending.error or header.generation) and tombstones.is_erased(runtime, envelope):
         logger.warning(
             "%s[%s]: it gets no row, since its data was erased", envelope.task_name, envelope.task_id
         )
+        tracking.note_end(runtime, envelope, State.DISCARDED)
+        turns.leave(runtime, header)
         return
     if ending.error is None:
         events = [*story_of(header), event(ending.status)]
         closed = {"status": ending.status, "send_at": None, "running_since": None}
-        if not _end_requeue(store, header, lambda row: with_events(row, *events, **closed)):
+        if header.generation and not _end_requeue(
+            store, header, lambda row: with_events(row, *events, **closed)
+        ):
             _note_late_end(store, header, ending)
+        turns.finish(runtime, envelope, header)
         return
+    error = (
+        _naming_the_step(runtime, header, ending.error) if ending.reason == Reason.CRASHED else ending.error
+    )
     route = header.home or envelope.route
     stored = replace(envelope, route=route).with_headers(
-        header.but(work=None, home=None, notes=(), waited=None)
+        header.but(work=None, home=None, notes=(), waited=None, reservation=None)
     )
     message, environment = runtime.codec.dump(stored), runtime.settings.ENVIRONMENT
     try:
-        new = _new_row(envelope, header, ending, ending.error, route.queue)
+        new = replace(_new_row(envelope, header, ending, error, route.queue), environment=environment)
         if task := runtime.task_named(envelope.task_name):
             new = replace(
                 new, parameters=parameters_of(task), redact=list(own_secret_names(runtime, task.name))
             )
         if about or trusted or runtime.is_worker or envelope.is_safe_to_open:
             new = new.described(about or describe(runtime, stored, new.error_text, trusted))
-        is_news = _save_failure(store, header, replace(new, environment=environment), message, ending)
-    except Exception as error:
-        if is_outage(error):
+        is_news = _save_failure(store, header, new, message, ending)
+    except Exception as refusal:
+        if is_outage(refusal):
             raise
-        # Trying again would never help. The message is what a requeue needs, so the details make way.
-        new = _bare_row(envelope, header, ending, route.queue, error)
+        # The store has refused the row, and would again. A requeue needs only the message, so leave out the details.
+        new = _bare_row(envelope, header, ending, route.queue, refusal)
         is_news = _save_failure(store, header, replace(new, environment=environment), message, ending)
-        warn_rarely("Cannot store the details of a job's failure, so its row has only its message", error)
+        warn_rarely("Cannot store the details of a job's failure, so its row has only its message", refusal)
+    tracking.note_end(runtime, envelope, state_after(ending.status))
     if is_news and ending.status != Status.DISCARDED:
-        count_give_up(runtime, new.task_name)
+        count_give_up(runtime, new)
+    if ending.status == Status.FAILED:
+        turns.give_up(runtime, header, new.fingerprint)
+    else:
+        turns.leave(runtime, header)
+
+
+def _naming_the_step(runtime: Runtime, header: Header, crash: ErrorText) -> ErrorText:
+    """The error for the row of a crash. If that was inside a step that must run only once, it says so."""
+    try:
+        step = progress.interrupted_step(progress.entries_of(runtime, header))
+    except Exception as error:  # the row matters more, and its page shows the step too
+        report_failure("Cannot tell in which step a job has crashed", error)
+        return crash
+    if step is None:
+        return crash
+    return replace(capture(StepInterrupted.of(step.name)), traceback=crash.traceback or crash.message)
+
+
+def state_after(status: str) -> State:
+    """Of a tracked job whose row has this status."""
+    return State(status) if status in (Status.FAILED, Status.DISCARDED) else State.SUCCEEDED
 
 
 def _save_failure(store: FailureStore, header: Header, new: Row, message: bytes, ending: Ending) -> bool:
-    """False if the row says so already, or has moved on."""
+    """Save the failure. Returns False if the row has it already, or has been requeued since."""
     is_failure = ending.status != Status.DISCARDED
     if header.generation == 0 and store.save(new, message, is_failure):
         return True
@@ -126,15 +163,72 @@ def _save_failure(store: FailureStore, header: Header, new: Row, message: bytes,
             kept = replace(kept, terms=(*kept.terms, INCOMPLETE))
         return with_events(kept, *new.history)
 
+    def overrule(row: Row) -> Row | None:
+        return again(row) if _awaits_the_real_outcome(row, header) else None
+
     open_statuses = (Status.REQUEUED, Status.RESOLVED, Status.RECOVERED) if ending.overrules else _AWAITED
     if _end_requeue(store, header, again, message, open_statuses, is_failure):
         return True
-    if store.get(header.job):
-        _note_late_end(store, header, ending)
+    if row := store.get(header.job):
+        if not (is_failure and _awaits_the_real_outcome(row, header)):
+            _note_late_end(store, header, ending)
+        # This is the crash that the row is for.
+        elif ending.reason == Reason.CRASHED and new.attempts <= row.attempts:
+            change(store, header.job, partial(_with_the_policys_verdict, header, new))
+        else:
+            return bool(change(store, header.job, overrule, message, is_failure))
         return False
     if not store.save(new, message, is_failure):  # the row was deleted while its job ran
         raise RuntimeError(f"The store refused the row of job {header.job}.")
     return True
+
+
+def withdraw_crash(runtime: Runtime, header: Header) -> bool:
+    """Resolve the row of a job that was taken for crashed or lost, and is not. False if the row has moved on."""
+
+    def step(row: Row) -> Row | None:
+        is_wrong = _is_presumed_crashed(row, header)
+        return with_events(row, event(NOT_CRASHED), status=Status.RESOLVED) if is_wrong else None
+
+    return change(runtime.need_failures(), header.job, step) is not None
+
+
+def is_crash_withdrawn(row: Row) -> bool:
+    progress = [
+        each["event"] for each in row.history if each["event"] in ("gave_up", Status.RESOLVED, NOT_CRASHED)
+    ]
+    return row.status == Status.RESOLVED and progress[-1:] == [NOT_CRASHED]
+
+
+def is_crash_outdated(runtime: Runtime, header: Header) -> bool:
+    """Whether the job has turned out to be alive, or has been requeued, since its crash was given a row."""
+    if (row := runtime.need_failures().get(header.job)) is None:
+        return False
+    is_alive = row.reason != Reason.CRASHED or row.status == Status.RESOLVED
+    return row.generation > header.generation or (is_alive and row.status != Status.REQUEUED)
+
+
+def _is_presumed_crashed(row: Row, header: Header) -> bool:
+    gave_up = [each for each in row.history if each["event"] == "gave_up"][-1:]
+    is_current = (row.status, row.generation) == (Status.FAILED, header.generation)
+    return is_current and any(each.get("presumed") for each in gave_up)
+
+
+def _awaits_the_real_outcome(row: Row, header: Header) -> bool:
+    """Whether the row has a crash that was only presumed. If the worker was alive, the job may still give up."""
+    is_withdrawn = row.generation == header.generation and is_crash_withdrawn(row)
+    return is_withdrawn or _is_presumed_crashed(row, header)
+
+
+def _with_the_policys_verdict(header: Header, new: Row, row: Row) -> Row | None:
+    """Add the policy's decision to the row of a presumed crash.
+
+    The process that wrote that row neither ran the task's `recover` nor looked at its chord.
+    """
+    events = [each for each in new.history[-1:] if each["event"] != "gave_up"]
+    if not (_is_presumed_crashed(row, header) and (events or new.holds_chord)):
+        return None
+    return with_events(row, *events, status=new.status, traceback=new.traceback, holds_chord=new.holds_chord)
 
 
 def _note_late_end(store: FailureStore, header: Header, ending: Ending) -> None:
@@ -147,7 +241,7 @@ def _note_late_end(store: FailureStore, header: Header, ending: Ending) -> None:
         is_told = row.running_since is None and any(each["event"] == LATE_END for each in row.history[-3:])
         if (row.status, row.generation) != (Status.DISCARDED, header.generation) or is_told:
             return None
-        # Its chord was left to this attempt, which has left it to the row.
+        # The chord has not been told of this failure. Setting `send_at` has a message sent that tells it.
         return with_events(
             row, ended, running_since=None, send_at=time.time() if ending.holds_chord else row.send_at
         )
@@ -156,12 +250,22 @@ def _note_late_end(store: FailureStore, header: Header, ending: Ending) -> None:
         change(store, header.job, step)
 
 
-def reopen(runtime: Runtime, header: Header) -> None:
+def reopen(runtime: Runtime, envelope: Envelope) -> None:
     """For a job that was revoked: free its unique key and, if it was requeued, show it as failed again."""
+    header = envelope.header()
+    tracking.note_end(runtime, envelope, State.FAILED if header.generation else State.DISCARDED)
     unique_keys.free(runtime, header)
-    if header.generation and runtime.failures:
+    reservations.give_back(runtime, header.reservation)
+    if not header.generation:
+        turns.leave(runtime, header)
+        if header.saved and not runtime.need_failures().get(header.job):  # a cancelled job has a row
+            progress.end_if_any(runtime, header)
+    elif runtime.failures:
         reopened = {"status": Status.FAILED, "send_at": None, "running_since": None}
-        _end_requeue(runtime.failures, header, lambda row: with_events(row, event("revoked"), **reopened))
+        if row := _end_requeue(
+            runtime.failures, header, lambda row: with_events(row, event("revoked"), **reopened)
+        ):
+            turns.give_up(runtime, header, row.fingerprint)
 
 
 def _end_requeue(
@@ -184,12 +288,12 @@ def _bare_row(envelope: Envelope, header: Header, ending: Ending, queue: str, re
     """A row with nothing in it that a store could refuse. The refusal's own text may quote what was refused."""
     kind = one_line(ascii(ending.error.type if ending.error else "")[1:-1], _NAME_LIMIT)
     error = ErrorText(kind, f"The details of this failure could not be stored ({type_of(refusal)}).")
-    plain = ending.but(recover_error=None, linked_ids=[])
+    plain = ending.but(recover_error=None, answer="", linked_ids=[])
     return _new_row(envelope, header.but(history=(), notes=header.notes[-1:]), plain, error, queue)
 
 
 def story_of(header: Header) -> list[dict[str, Any]]:
-    """What has happened since the job was sent or requeued."""
+    """The history entries for what has happened since the job was sent or requeued."""
     waited = header.waited or {}
     attempts = [
         {
@@ -209,16 +313,15 @@ def story_of(header: Header) -> list[dict[str, Any]]:
 def _new_row(envelope: Envelope, header: Header, ending: Ending, error: ErrorText, queue: str) -> Row:
     history = story_of(header)
     if ending.reason != Reason.CANCELLED:
-        history.append(
-            event("gave_up", reason=ending.reason, error_type=error.type, message=clean(error.message, 400))
-        )
+        details = {"error_type": error.type, "message": clean(error.message, 400)}
+        history.append(event("gave_up", reason=ending.reason, **details, presumed=ending.is_presumed))
     traceback = error.traceback
     if second := ending.recover_error:
         history.append(event("recover_failed", error_type=second.type, message=clean(second.message, 400)))
         parts = (clean(text, TRACEBACK_LIMIT // 2) for text in (traceback, second.traceback))
         traceback = "\nThen recover() raised:\n\n".join(parts)
     elif ending.status == Status.RECOVERED:
-        history.append(event(ending.status))
+        history.append(event(ending.status, message=ending.answer and f"It returned {ending.answer}"))
     task_name = one_line(envelope.task_name, _NAME_LIMIT)
     return Row(
         job_id=header.job,
@@ -232,7 +335,8 @@ def _new_row(envelope: Envelope, header: Header, ending: Ending, error: ErrorTex
         exception_type=error.type,
         exception_message=error.message,
         traceback=traceback,
-        fingerprint=digest(task_name, error.cause or error.type),
+        # One wipe or purge loses the jobs of many tasks, and is one incident.
+        fingerprint=digest("" if ending.reason == Reason.LOST else task_name, error.cause or error.type),
         failed_at=datetime.now(UTC),
         changed_at=datetime.now(UTC),
         history=history,

@@ -12,12 +12,12 @@ from celery_retrykit.policy.retry_policy import RetryPolicy
 from celery_retrykit.redaction import positional_names
 from celery_retrykit.runtime import Runtime
 
-#: Of a task that this process knows only by its name.
+#: The signature of a task that this process knows only by its name.
 ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 
 def signature_of(task: Task) -> inspect.Signature:
-    """Of the arguments that travel in a message. A durable function gives its own, since `self` does not."""
+    """The signature of the arguments that travel in a message. For a durable method, that leaves out `self`."""
     signature: inspect.Signature = (
         task.durable_signature() if hasattr(task, "durable_signature") else inspect.signature(task.run)
     )
@@ -43,15 +43,16 @@ def parameters_of(task: Task) -> list[str]:
 
 def is_retry_task(task: Task | type[Task] | None) -> bool:
     """With RetryTask as an app's `task_cls`, Celery's own tasks derive from it too, and must stay as they are."""
-    return getattr(task, "retries_by_policy", False) and not is_celerys_own(getattr(task, "name", None) or "")
+    return getattr(task, "retries_by_policy", False) and not is_celerys_own(task)
 
 
-def is_celerys_own(task_name: str) -> bool:
-    return task_name.startswith("celery.")
+def is_celerys_own(task: Any) -> bool:
+    """Whether the task is built into Celery. The name does not tell, since a project may name its own `celery.ping`."""
+    return (task.name or "").startswith("celery.") and task.__module__.startswith("celery.")
 
 
 def own_policy(task: Task | type[Task] | None) -> Any:
-    """On any other class, an attribute of that name may mean anything."""
+    """The policy that a RetryTask declares. On any other class, an attribute named `policy` may mean anything."""
     return getattr(task, "policy", None) if is_retry_task(task) else None
 
 

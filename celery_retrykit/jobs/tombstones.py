@@ -5,30 +5,31 @@ import hashlib
 from celery_retrykit.messages.envelope import Envelope
 from celery_retrykit.messages.header import Header
 from celery_retrykit.runtime import Runtime
-
-#: The seconds for which a copy is known.
-_KEPT_FOR = 30 * 86400.0
+from celery_retrykit.stores.facts import Erased, Facts
 
 
-def marks_of(envelope: Envelope) -> list[str]:
-    """A copy of a job's first message has no job id. Its task id alone would not do, since others may reuse that."""
+def marks_of(envelope: Envelope) -> list[Erased]:
+    """A job's first message has no job id, so it is known by its task id and body. Others may reuse the id alone."""
     copy = hashlib.sha256(envelope.task_id.encode(errors="replace") + b" " + envelope.body).hexdigest()[:32]
-    return [f"erased:{envelope.header().job}", f"erased:{copy}"]
+    return [Erased(envelope.header().job), Erased(copy)]
 
 
 def mark(runtime: Runtime, job_id: str, envelope: Envelope | None) -> None:
-    """Both beside the rows and beside the revocations, since a job that needs one must not wait for the other."""
-    for counters in filter(None, {runtime.counters, runtime.database.counters if runtime.database else None}):
-        counters.put(list({f"erased:{job_id}", *(marks_of(envelope) if envelope else ())}), 1, _KEPT_FOR)
+    """The marks go both beside the rows and beside the revocations, so that reading either needs only one server."""
+    for store in {runtime.facts.store, _beside_the_rows(runtime).store}:
+        Facts(store).note(Erased(job_id), *(marks_of(envelope) if envelope else ()))
 
 
 def is_erased(runtime: Runtime, envelope: Envelope) -> bool:
-    counters = runtime.database.counters if runtime.database else runtime.counters
-    return bool(counters and counters.present(marks_of(envelope)))
+    return bool(_beside_the_rows(runtime).known(marks_of(envelope)))
+
+
+def _beside_the_rows(runtime: Runtime) -> Facts:
+    return Facts(runtime.database.facts) if runtime.database else runtime.facts
 
 
 def emptied(envelope: Envelope) -> Envelope:
-    """Enough of it to tell its result and its chord that it is over."""
+    """The message without the job's data. It keeps what is needed to tell its result and its chord that it is over."""
     old = envelope.header()
     header = Header(job=old.job, task=old.task, generation=old.generation, is_plain=old.is_plain)
     envelope = envelope.with_headers(header)

@@ -1,5 +1,6 @@
 """A job's message, exactly as it arrived: its bytes, headers and route."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,7 @@ from celery.utils.saferepr import saferepr
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu import serialization
 
-from celery_retrykit.messages.header import HEADER, Header, tie
+from celery_retrykit.messages.header import HEADER, Header, task_digest
 from celery_retrykit.messages.routes import Route
 
 PROPERTIES = (
@@ -26,6 +27,8 @@ PROPERTIES = (
 )
 #: Goes before the task's name in a message that must not run the body, for a worker that would not know that.
 WORK_PREFIX = "retrykit:"
+#: tenant-schemas-celery runs a job in the schema that this header names.
+SCHEMA_HEADER = "_schema_name"
 # What a broker adds on the way, and would be wrong on a new message.
 _TRANSIT_HEADERS = (
     "redelivered",
@@ -106,16 +109,25 @@ class Envelope:
         return 1
 
     @property
+    def tenant(self) -> str:
+        return tenant_of(self.headers)
+
+    @property
     def is_safe_to_open(self) -> bool:
         return self.content_type in _SAFE_CONTENT
 
     def header(self) -> Header:
-        return Header.read(self.headers.get(HEADER), self.task_id)
+        return Header.read(self.headers.get(HEADER), self.task_id, self._checksum)
+
+    def _checksum(self) -> int:
+        """A task that replaces itself keeps its id, and may keep its arguments."""
+        origin = ascii((self.task_name, self.headers.get("replaced_task_nesting") or 0, len(self.body)))
+        return zlib.crc32(self.body[:4096], zlib.crc32(origin.encode()))
 
     @property
     def name_on_the_wire(self) -> str:
         header = self.header() if '"is_plain"' in str(self.headers.get(HEADER)) else None
-        return WORK_PREFIX * bool(header and header.is_plain and header.work) + self.task_name
+        return WORK_PREFIX + self.task_name if header and header.is_plain and header.work else self.task_name
 
     def time_in(self, header: str, zone: tzinfo = UTC) -> float | None:
         """The header "eta" or "expires", in seconds since the epoch."""
@@ -129,7 +141,9 @@ class Envelope:
 
     def renamed(self, task_id: str) -> "Envelope":
         """The same job under another task id."""
-        envelope = self.with_headers(self.header().but(task=tie(task_id)), id=task_id)
+        envelope = self.with_headers(self.header().but(task=task_digest(task_id)), id=task_id)
+        if self.headers.get("root_id") == self.task_id:
+            envelope.headers["root_id"] = task_id
         return replace(envelope, properties={**self.properties, "correlation_id": task_id})
 
     def payload(self, trusted: bool = False) -> tuple[list[Any], dict[str, Any], dict[str, Any]]:
@@ -171,7 +185,7 @@ class Envelope:
         args = old_args if args is None else list(args)
         kwargs = old_kwargs if kwargs is None else dict(kwargs)
         headers = dict(self.headers)
-        # A repr that is not Celery's own is a mask that the sender chose, and stays.
+        # A repr that differs from Celery's own is a mask that the sender chose, so it is kept.
         if headers.get("argsrepr") in (saferepr(old_args), saferepr(tuple(old_args))):
             headers["argsrepr"] = saferepr(tuple(args), 1024)
         if headers.get("kwargsrepr") == saferepr(old_kwargs):
@@ -179,6 +193,12 @@ class Envelope:
         serializer = serializer or serialization.registry.type_to_name[self.content_type]
         content_type, encoding, body = encode((args, kwargs, embed), serializer)
         return replace(self, body=body, content_type=content_type, content_encoding=encoding, headers=headers)
+
+
+def tenant_of(headers: Mapping[str, Any]) -> str:
+    """The tenant's schema name. It is empty for a job that belongs to no tenant."""
+    schema = str(headers.get(SCHEMA_HEADER) or "")
+    return "" if schema == "public" else schema
 
 
 def seconds_of(moment: object, zone: tzinfo) -> float:

@@ -2,6 +2,8 @@
 
 import json
 import secrets
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any, Self
 from uuid import uuid4
@@ -14,10 +16,12 @@ from celery_retrykit.messages.routes import Route
 from celery_retrykit.messages.work import HeaderPart, Work
 from celery_retrykit.policy.outcomes import StateError
 from celery_retrykit.policy.progress import Attempt
+from celery_retrykit.stores.progress import Unsaved
 
 HEADER = "retrykit"
 HEADER_FORMAT = 1
 STATE_LIMIT = 16 * 1024
+_REDELIVERED_WITHIN = 3600.0
 
 
 class UniqueKey(HeaderPart):
@@ -25,6 +29,10 @@ class UniqueKey(HeaderPart):
     ttl: float
     #: The id under which the job took the key, if it has another now.
     holder: str | None = None
+    #: A later send replaces the job while it waits for its countdown.
+    replaces: bool = False
+    #: The job does not have the key yet. Whether it is a duplicate is judged once its transaction has committed.
+    is_pending: bool = False
 
 
 class Paused(HeaderPart):
@@ -33,10 +41,29 @@ class Paused(HeaderPart):
     expires: float | None = None
 
 
+class Reservation(HeaderPart):
+    """A guard may keep a permit for a job that it has woken. Whoever ends the message uses it, or gives it back."""
+
+    guard: str
+    #: The key under which the job was parked.
+    key: str
+
+
+class Turn(HeaderPart):
+    """The job's place among the jobs of its key (stores/turns.py)."""
+
+    id: str
+    line: str
+    #: The later jobs go on if this one gives up.
+    skips: bool = False
+    #: Set if the job does not go to the end of its line: the time as of which it stands there.
+    place: float | None = None
+
+
 class Header(HeaderPart):
     v: int = HEADER_FORMAT
     job: Annotated[str, Field(pattern=r"^[0-9A-Za-z]{1,32}$", default_factory=lambda: uuid4().hex)]
-    #: Ties the header to its message, since some code copies a task's headers to the tasks that it sends.
+    #: A digest of the message's task id, since some code copies a task's headers to the tasks that it sends.
     task: str = ""
     generation: Annotated[int, Field(ge=0, lt=2**31)] = 0
     #: The paced requeue that waits to hear of this job's first attempt.
@@ -49,8 +76,12 @@ class Header(HeaderPart):
     pause: Paused | None = None
     #: The seconds for which pauses have held it since its first attempt.
     paused: float = 0.0
-    #: The job's place in the queues of guards, until it has run.
-    ticket: float | None = None
+    #: When the job was first held, until it has run. It is its place among the held jobs.
+    place: Annotated[float | None, Field(alias="ticket")] = None
+    #: Set by the guard that holds the job.
+    reservation: Reservation | None = None
+    #: A guard may have parked another copy of the job. This names the receipt that tells.
+    hold_receipt: str | None = None
     previous_wait: float = 0.0
     rule_counts: tuple[int, ...] = ()
     history: tuple[Attempt, ...] = ()
@@ -75,28 +106,61 @@ class Header(HeaderPart):
     #: The task is not a RetryTask, so a worker that does not protect it would take any message for a run.
     is_plain: bool = False
     #: Another copy of this message may have begun to run.
-    is_doubtful: bool = False
+    may_be_duplicate: Annotated[bool, Field(alias="is_doubtful")] = False
+    #: How many start marks the job has had. It tells each of its messages from the one before.
+    marks: int = 0
     #: It was handed back to the broker to wait there, and is not to be parked again.
     is_drained: bool = False
     #: It went through the outbox, which may send it twice.
     is_outboxed: bool = False
     #: The key that the job holds until it ends.
     unique: UniqueKey | None = None
+    turn: Turn | None = None
+    #: Stands for `job` as the key of the job's progress, if its first message had no job id or it was started afresh.
+    progress_key: str | None = None
+    #: The number of the last run whose stored progress this header knows of (stores/progress.py).
+    saved: int = 0
+    #: A later run than that may have saved a state.
+    is_behind: bool = False
+    unsaved: tuple[Unsaved, ...] = ()
+    forgiven: int = 0
     #: By group id, what the result backend could not be told when this message was made. It must be told first.
     chord_sizes: dict[str, int] | None = None
     work: Annotated[Work | None, Field(alias="verdict")] = None
 
     @classmethod
-    def read(cls, raw: object, task_id: str) -> "Header":
-        """The header of a message. Whatever is missing or unreadable starts afresh."""
+    def read(cls, raw: object, task_id: str, checksum: Callable[[], int] = int) -> "Header":
+        """The header of a message. Whatever is missing or unreadable starts afresh.
+
+        A message with no header gets a new job id at each delivery. So its progress is kept under its task id and the
+        `checksum` of its content.
+        """
         header = cls._parse(raw) if isinstance(raw, str | bytes) else None
-        task = tie(task_id)
-        return header if header and header.task == task else _BLANK.but(task=task, job=secrets.token_hex(16))
+        task = task_digest(task_id)
+        if header and header.task == task:
+            return header
+        return _BLANK.but(task=task, job=secrets.token_hex(16), progress_key=f"{task}{checksum():08x}")
+
+    @property
+    def identity(self) -> str:
+        """The same for every delivery and every later message of the job, until it is started afresh."""
+        return self.progress_key or self.job
+
+    def may_be_a_copy_of(self, job: str, seen_at: float) -> bool:
+        """Whether this is the job with that id, given that it has the same identity. A task id can be used again.
+
+        A first message with no job id is taken for a copy if it is redelivered soon after that job was last seen.
+        """
+        is_redelivered = self.progress_key is not None and self.is_behind and not self.generation
+        return job == self.job or (is_redelivered and time.time() - seen_at < _REDELIVERED_WITHIN)
+
+    def in_line(self, line: str, skips: bool, place: float | None = None) -> "Header":
+        return self.but(turn=Turn(id=digest(self.identity, line), line=line, skips=skips, place=place))
 
     @classmethod
     def is_of(cls, raw: str, task_id: str) -> bool:
         """Whether this is the header of a message with that task id, which then has a job id of its own."""
-        return (header := cls._parse(raw)) is not None and header.task == tie(task_id)
+        return (header := cls._parse(raw)) is not None and header.task == task_digest(task_id)
 
     @classmethod
     def _parse(cls, raw: str | bytes) -> "Header | None":
@@ -118,13 +182,16 @@ class Header(HeaderPart):
     def as_copy_on(self, queue: str) -> "Header":
         """An exchange can feed several queues, and each copy is a job of its own."""
         unique = self.unique and self.unique.but(holder=self.unique.holder or self.job)
-        return self.but(job=digest(self.job, queue), unique=unique)
+        progress_key = self.progress_key and digest(self.progress_key, queue)
+        return self.but(job=digest(self.job, queue), unique=unique, progress_key=progress_key)
 
-    def afresh(self, **fields: Any) -> "Header":
-        """For a requeue: the same job and state, with no attempts behind it."""
+    def requeued(self, **fields: Any) -> "Header":
+        """The same job with its state and its progress, and with no attempts behind it."""
         kept = {"v": self.v, "job": self.job, "task": self.task, "state": self.state}
+        names = ("sent_as", "is_plain", "unique", "progress_key", "saved", "unsaved")
+        turn = self.turn and self.turn.but(place=None)  # if it has lost its place, it goes to the end
         return Header.model_validate((self.model_extra or {}) | kept).but(
-            sent_as=self.sent_as, is_plain=self.is_plain, unique=self.unique, **fields
+            **{name: getattr(self, name) for name in names}, turn=turn, is_behind=True, **fields
         )
 
 
@@ -146,13 +213,13 @@ class _PartlyRead(Header):
         return json.dumps(self.unread | json.loads(super().dump()), separators=(",", ":"))
 
 
-def tie(task_id: str) -> str:
+def task_digest(task_id: str) -> str:
     return digest(task_id)[:16]
 
 
 def first_header(task_id: str) -> str:
     """The header of a new job."""
-    return f'{{"v":{HEADER_FORMAT},"job":"{uuid4().hex}","task":"{tie(task_id)}"}}'
+    return f'{{"v":{HEADER_FORMAT},"job":"{uuid4().hex}","task":"{task_digest(task_id)}"}}'
 
 
 def dump_state(state: dict[str, Any]) -> str:

@@ -2,30 +2,39 @@
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from celery import Celery, signals
 from kombu import Producer
 from kombu.common import maybe_declare
 
-from celery_retrykit.health import Health
 from celery_retrykit.messages.brokers import broker_of
-from celery_retrykit.messages.brokers.base import TIMEOUT, Broker, BrokerUnavailable, Unroutable
+from celery_retrykit.messages.brokers.base import (
+    TIMEOUT,
+    Broker,
+    BrokerUnavailable,
+    Publish,
+    QueueState,
+    Unroutable,
+)
 from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
 from celery_retrykit.messages.header import HEADER
-from celery_retrykit.messages.routes import narrowed
+from celery_retrykit.messages.routes import Route, narrowed
 from celery_retrykit.outages import is_outage
-from celery_retrykit.threads import Threads
+from celery_retrykit.outages.health import DEADLINE, Health
+from celery_retrykit.outages.threads import Threads
 
 _POOL_LIMIT = 10
 #: A pooled connection that has died fails sooner than this.
 _AT_ONCE = 0.5
 _BACKEND_DEADLINE = 0.25
+T = TypeVar("T")
 
 
 class BackendUnavailable(ConnectionError):
@@ -54,9 +63,30 @@ class Publisher:
     def ping(self) -> None:
         self._on_a_channel(self.broker.ping)
 
+    def get_ready(self) -> None:
+        self._on_a_channel(self.broker.get_ready)
+
+    def eta_is_safe(self, wait: float) -> bool:
+        if self.broker.needs_a_look:
+            with suppress(Exception):  # it stays unknown, which is not safe
+                self.within(DEADLINE, self.ping)
+        return self.broker.eta_is_safe(wait)
+
     def within(self, deadline: float, use_the_broker: Callable[[], object]) -> None:
         """For a caller that cannot wait. Once the broker has been too slow, this raises at once until it answers."""
         self._promptness.call(self._threads.run, deadline, use_the_broker)
+
+    def look_at(self, queue: str) -> QueueState | None:
+        return self.ask(lambda channel: self.broker.look_at(channel, queue))
+
+    def unacknowledged_ids(self) -> set[str]:
+        return self.ask(self.broker.unacknowledged_ids)
+
+    def ask(self, question: Callable[[Any], T]) -> T:
+        """The question is given a channel."""
+        answers: list[T] = []
+        self._call(lambda channel: answers.append(question(channel)))
+        return answers[-1]
 
     def set_chord_size(self, group_id: str, size: int) -> None:
         try:
@@ -81,15 +111,17 @@ class Publisher:
                 self._on_a_channel(partial(self._send_event, envelope, headers))
 
     def publish_together(self, envelopes: Sequence[Envelope]) -> list[bool]:
-        """Send in one round trip those that need nothing more, to run now, and say which are in their queues."""
-        simple = {n: (each, _headers(each, 0)) for n, each in enumerate(envelopes) if _is_simple(each)}
-        taken = [False] * len(simple)
+        """Send in few round trips those that need nothing more, to run now, and say which are in their queues."""
+        simple = {
+            n: (each, _headers(each, 0)) for n, each in enumerate(envelopes) if self._goes_with_others(each)
+        }
+        messages, taken = list(simple.values()), [False] * len(simple)
 
         def push_all(channel: Any) -> None:
             self.broker.ping(channel)  # all that is written to a server that hangs may yet arrive
-            self._push(list(simple.values()), taken, channel)
+            (self._push if self.push else self._put_together)(messages, taken, channel)
 
-        if self.push and len(simple) > 1 and not self.app.conf.task_send_sent_event:
+        if len(simple) > 1 and not self.app.conf.task_send_sent_event:
             try:
                 self._call(push_all)
             except Exception as error:  # the rest are tried one by one, which finds the one at fault
@@ -97,6 +129,23 @@ class Publisher:
                     raise
         sent = dict(zip(simple, taken, strict=True))
         return [sent.get(number, False) for number in range(len(envelopes))]
+
+    def _goes_with_others(self, envelope: Envelope) -> bool:
+        return _is_simple(envelope) and bool(self.push or self.broker.takes_together(envelope.route.queue))
+
+    def _put_together(
+        self, messages: list[tuple[Envelope, dict[str, Any]]], taken: list[bool], channel: Any
+    ) -> None:
+        by_queue: defaultdict[str, dict[int, tuple[Envelope, dict[str, Any]]]] = defaultdict(dict)
+        for number, message in enumerate(messages):
+            if not taken[number]:
+                by_queue[message[0].route.queue][number] = message
+        producer = Producer(channel, auto_declare=False)
+        for queue, some in by_queue.items():
+            ways = [(_way_to_publish(producer, each, each.route), headers) for each, headers in some.values()]
+            returned = self.broker.put_together(channel, queue, ways)
+            for number, (envelope, _) in some.items():
+                taken[number] = envelope.task_id not in returned
 
     def _push(self, messages: list[tuple[Envelope, dict[str, Any]]], taken: list[bool], channel: Any) -> None:
         assert self.push
@@ -144,18 +193,12 @@ class Publisher:
         for entity in declare:
             maybe_declare(entity, channel)
         route = narrowed(self.app, envelope.route)
-        publish = partial(
-            Producer(channel, auto_declare=False).publish,
-            envelope.body,
-            content_type=envelope.content_type,
-            content_encoding=envelope.content_encoding,
-            compression=envelope.compression,
-            exchange=route.exchange,
-            routing_key=route.routing_key,
-            timeout=TIMEOUT,
-            **{"delivery_mode": 2, **envelope.properties},
+        self.broker.put(
+            channel,
+            route,
+            _way_to_publish(Producer(channel, auto_declare=False), envelope, route),
+            dict(headers),
         )
-        self.broker.put(channel, route, publish, dict(headers))
 
     def _send_event(self, envelope: Envelope, headers: dict[str, Any], channel: Any) -> None:
         fields = {key: headers.get(key) for key in ("root_id", "parent_id", "retries", "eta", "expires")}
@@ -171,6 +214,20 @@ class Publisher:
     @cached_property
     def _events(self) -> Any:
         return self.app.events.Dispatcher(enabled=False, buffer_while_offline=False)
+
+
+def _way_to_publish(producer: Producer, envelope: Envelope, route: Route) -> Publish:
+    return partial(
+        producer.publish,
+        envelope.body,
+        content_type=envelope.content_type,
+        content_encoding=envelope.content_encoding,
+        compression=envelope.compression,
+        exchange=route.exchange,
+        routing_key=route.routing_key,
+        timeout=TIMEOUT,
+        **{"delivery_mode": 2, **envelope.properties},
+    )
 
 
 def _headers(envelope: Envelope, wait: float | None) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def route_through(app: Celery, exchange: str, routing_key: str) -> Route:
 
 
 def narrowed(app: Celery, route: Route) -> Route:
-    """The first release stored the exchange that a job came through, and a guess at its queue."""
+    """Convert a route of version 0.1, which has the exchange that a job came through and a guess at its queue."""
     if route.kind or not route.exchange:
         return route
     # A temporary queue has another name in each process, and only a fanout exchange reaches a subscription.
@@ -82,6 +82,14 @@ def bound_queues(app: Celery, exchange: str, routing_key: str) -> list[Any]:
         for queue in list(app.amqp.queues.values())
         if any(e.name == exchange and _matches(e.type, key or "", routing_key) for e, key in bindings(queue))
     ]
+
+
+def leads_to_several(app: Celery, route: Route) -> bool:
+    """Whether more than one queue may get a copy. A fanout exchange can have queues that this app does not know."""
+    return (
+        exchange_type(app, route.exchange) == "fanout"
+        or len(bound_queues(app, route.exchange, route.routing_key)) > 1
+    )
 
 
 def bindings(queue: Any) -> Iterator[tuple[Any, str | None]]:

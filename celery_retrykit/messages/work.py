@@ -7,7 +7,7 @@ cases the job goes back to the broker with what is left to do, for whichever chi
 from dataclasses import replace
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Tag
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
 from celery_retrykit.capture import ErrorText
 from celery_retrykit.text import clean
@@ -33,11 +33,15 @@ class Ending(HeaderPart):
     reason: str = ""
     error: ErrorText | None = None
     recover_error: ErrorText | None = None
+    #: What `recover` returned, as masked text.
+    answer: str = ""
     attempts: int = 0
     holds_chord: bool = False
     linked_ids: list[str] = []
-    #: The job failed after its body had ended well, so this replaces a row that says that it did.
+    #: The job failed after its body had succeeded. This ending replaces a row that records the success.
     overrules: bool = False
+    #: The job's worker is taken for dead. If it is alive after all, the job's real outcome replaces this one.
+    is_presumed: bool = False
 
     def shortened(self) -> Self:
         return self.but(
@@ -65,23 +69,25 @@ class _Work(HeaderPart):
     crashes: int = 0
 
 
-class Doubt(HeaderPart):
-    """The attempt may still be running, or may have ended. Its start mark will tell (worker/start_marks.py)."""
+class MarkReference(HeaderPart):
+    """The attempt may still be running, and this message stands in for its start mark (tracking/stand_ins.py)."""
 
     mark: str
-    #: The worker that began it.
+    #: The number of the worker that began it.
     owner: int
-    #: The mark has been seen.
+    #: It has ended, and its worker had to stop before the store was back.
+    has_ended: bool = False
+    #: Only version 0.2 sets this. The mark was written, so if it is gone, the job has ended.
     is_marked: bool = False
-    #: How often in a row that worker was not found alive.
-    misses: int = 0
 
 
 class CrashToJudge(_Work):
     """An attempt killed its process, and the policy has not heard of it yet."""
 
     crash: ErrorText
-    doubt: Doubt | None = None
+    reference: Annotated[MarkReference | None, Field(alias="doubt")] = None
+    #: The worker that found the crash has written the row already (tracking/crashes.py).
+    has_row: bool = False
 
 
 class ResultToReport(_Work):

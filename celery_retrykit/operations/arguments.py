@@ -11,10 +11,11 @@ from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
 from celery_retrykit.redaction import UNNAMED, Redactor, by_name
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.failures import Row
+from celery_retrykit.stores.parking import Parked
 
 
 class Arguments:
-    """Raises UnreadableMessage for a message that only a worker may open."""
+    """A stored job's arguments. Raises UnreadableMessage for a message that only a worker may open."""
 
     def __init__(self, runtime: Runtime, row: Row | None, envelope: Envelope) -> None:
         self.runtime, self.row, self.envelope = runtime, row, envelope
@@ -25,10 +26,14 @@ class Arguments:
 
     @cached_property
     def redactor(self) -> Redactor:
-        """By the names that were secret when the job failed, and those that are now."""
+        """Masks the names that were secret when the job failed, and the names that are secret now."""
+        return self.redactor_with(self.named)
+
+    def redactor_with(self, named: Mapping[str, Any]) -> Redactor:
+        """As it would be if the job had these arguments."""
         now = own_secret_names(self.runtime, self.envelope.task_name)
         return self.runtime.settings.redactor([UNNAMED, *(self.row.redact if self.row else ()), *now]).learn(
-            self.named
+            named
         )
 
     @cached_property
@@ -36,7 +41,7 @@ class Arguments:
         return dict(self.redactor.value(self.named))
 
     def split(self, named: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """The reverse of `named`: what was sent by position stays so, as far as it is still there."""
+        """The reverse of `named`. An argument that was sent by position stays positional where it can."""
         kwargs, args = dict(named), []
         for name in list(self.named)[: len(self.args)]:
             if name not in kwargs:
@@ -72,7 +77,10 @@ class Listed(Protocol):
 
 
 def redactor_for(runtime: Runtime, row: Listed) -> Redactor:
-    """For a row's texts. They were masked as they were stored, so it opens the message only if more is secret now."""
+    """A redactor for a row's texts.
+
+    They were masked when they were stored, so the message is opened only if more names have become secret since.
+    """
     names = own_secret_names(runtime, row.task_name)
     redactor = runtime.settings.redactor(names)
     if not set(names) <= set(row.redact):
@@ -83,4 +91,12 @@ def redactor_for(runtime: Runtime, row: Listed) -> Redactor:
             return Arguments(
                 runtime, store.get(row.job_id), runtime.codec.load(store.message(row.job_id))
             ).redactor
+    return redactor
+
+
+def redactor_for_parked(runtime: Runtime, job: Parked) -> Redactor:
+    """A redactor for a parked job's part and the reason for its wait. It takes the secret values from the preview."""
+    redactor = runtime.settings.redactor(own_secret_names(runtime, job.task_name))
+    with suppress(ValueError):  # it could not be decrypted
+        redactor.learn(json.loads((job.about and job.about.preview) or "{}"))
     return redactor

@@ -21,8 +21,7 @@ class Backlog(NamedTuple):
 
 
 def measure_backlog(runtime: Runtime) -> Backlog:
-    held = runtime.redis_parking.count_held() if runtime.redis_parking else 0
-    held += sum(jobs for store in runtime.parking for jobs in store.paused().values())
+    held = sum(store.count_held() for store in runtime.parking)
     waiting = max(sum(store.count() for store in runtime.parking) - held, 0)
     return Backlog(waiting, held, measure_lateness(runtime))
 

@@ -4,13 +4,13 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from celery_retrykit.jobs import owed, revocations, rows
+from celery_retrykit.jobs import revocations, rows, tracking
 from celery_retrykit.log import error_line, logger
 from celery_retrykit.messages.brokers.base import Unroutable
 from celery_retrykit.messages.envelope import Envelope, UnreadableMessage
 from celery_retrykit.messages.work import RowToWrite
-from celery_retrykit.policy.guards import HOLDERS
 from celery_retrykit.runtime import Runtime
+from celery_retrykit.sending import unsent_requeues
 from celery_retrykit.stores.parking import Parked, ParkingStore
 
 _LEASE = 10.0
@@ -41,7 +41,7 @@ def drain(runtime: Runtime, by: str = "", dry_run: bool = False) -> Drained:
             drained.left["A dispatcher has them just now, or a worker has parked them since."] += rest
     while not dry_run and runtime.failures and (job_ids := runtime.failures.unsent(time.time(), 100)):
         for job_id in job_ids:
-            owed.send_owed(runtime, job_id)
+            unsent_requeues.send_requeued(runtime, job_id)
         if runtime.failures.unsent(time.time(), 100) == job_ids:  # of a later format
             break
     if not dry_run:
@@ -50,16 +50,14 @@ def drain(runtime: Runtime, by: str = "", dry_run: bool = False) -> Drained:
 
 
 def _hand_back(runtime: Runtime, store: ParkingStore, job: Parked, drained: Drained) -> None:
-    wait, obstacle = max(job.due - time.time(), 0), None
+    wait, obstacle = job.seconds_left, None
     if runtime.scope.is_foreign(job.environment):
         store.release([job], wait)
         drained.left[f"They belong to the environment {job.environment!r}."] += 1
         return
     try:
         # A held job is due when it would give up. With no guard left to ask, it runs now.
-        obstacle = _send(
-            runtime, runtime.codec.load(job.message), wait * (not job.why.startswith(HOLDERS)), drained
-        )
+        obstacle = _send(runtime, runtime.codec.load(job.message), 0 if job.kind.is_hold else wait, drained)
     except (UnreadableMessage, Unroutable) as error:
         obstacle = error_line(error)
     except Exception:
@@ -70,8 +68,6 @@ def _hand_back(runtime: Runtime, store: ParkingStore, job: Parked, drained: Drai
         drained.left[obstacle] += 1
     else:
         store.remove([job])
-        if runtime.redis_guards:
-            runtime.redis_guards.withdraw(job)
 
 
 def _send(runtime: Runtime, envelope: Envelope, wait: float, drained: Drained) -> str | None:
@@ -81,11 +77,12 @@ def _send(runtime: Runtime, envelope: Envelope, wait: float, drained: Drained) -
         rows.record(runtime, envelope, work.ending)
     elif revocations.revoked(runtime, [envelope.task_id]) or revocations.is_notice(header):
         revocations.end(runtime, envelope)
-    elif work or header.is_doubtful:
+    elif work or header.may_be_duplicate:
         return _NEEDS_A_WORKER
     else:
         wait = max(wait, (header.not_before or 0) - time.time())
         runtime.publisher.publish(envelope.with_headers(header.but(is_drained=True, not_before=None)), wait)
+        tracking.note_queued(runtime, envelope, wait)
         drained.sent += 1
         return None
     drained.ended += 1

@@ -11,16 +11,21 @@ from celery.app.task import Context
 from kombu.utils import json as typed_json
 from pydantic import BaseModel, Field, ValidationError
 
+from celery_retrykit.jobs import progress
 from celery_retrykit.messages.envelope import Envelope, UnopenedMessage, UnreadableMessage
 from celery_retrykit.messages.header import HEADER, load_state
 from celery_retrykit.messages.routes import route_to
 from celery_retrykit.operations.arguments import Arguments, redactor_for
 from celery_retrykit.operations.errors import RequeueError
+from celery_retrykit.operations.progress import masked_entries
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.failures import Row
+from celery_retrykit.stores.progress import Entry, Kind
 
-EXPORT_FORMAT = 1
+#: Format 2 has the job's progress. A job that has none is written in format 1.
+EXPORT_FORMAT = 2
 _LARGEST_FILE = 2**29
+_EXPORTED = {"kind", "name", "value", "source", "done", "total", "is_finished"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,37 +37,45 @@ class StoredJob:
     task_name: str
     args: list[Any]
     kwargs: dict[str, Any]
-    #: Those that are not Celery's own.
+    #: The message's headers, without Celery's own.
     headers: dict[str, Any]
     state: dict[str, Any]
     #: The number of the attempt with which it gave up.
     attempt: int
     #: Some of its values are masks.
     is_masked: bool = False
+    #: Its steps and loops, as far as it had come.
+    progress: tuple[Entry, ...] = ()
 
 
 def stored_job(runtime: Runtime, row: Row, trusted: bool) -> StoredJob:
     envelope = runtime.codec.load(runtime.need_failures().message(row.job_id))
     args, kwargs, _ = envelope.payload(trusted)
-    return StoredJob(args=args, kwargs=kwargs, **_about(row, envelope))
+    return StoredJob(args=args, kwargs=kwargs, **_about(runtime, row, envelope))
 
 
-def _about(row: Row, envelope: Envelope) -> dict[str, Any]:
+def _about(runtime: Runtime, row: Row, envelope: Envelope) -> dict[str, Any]:
+    entries = progress.entries_of(runtime, header := envelope.header())
     headers = {
         name: value for name, value in (Context(envelope.headers).headers or {}).items() if name != HEADER
     }
     names = {"job_id": row.job_id, "task_id": row.task_id, "task_name": row.task_name}
     return names | {
         "headers": headers,
-        "state": load_state(envelope.header().state),
+        "state": load_state(progress.latest_state(header, entries)),
+        "progress": tuple(entry.but(state=None) for entry in entries if entry.kind != Kind.STATE),
         "attempt": envelope.attempt,
     }
 
 
 def line_for(runtime: Runtime, row: Row, reveal: bool) -> str:
-    """Raises UnreadableMessage. A message that only a worker may open has its body as it is, and only with `reveal`."""
+    """One line of an export. Raises UnreadableMessage.
+
+    If only a worker may open the message, the line has the body as it is stored, and only with `reveal`.
+    """
     envelope = runtime.codec.load(runtime.need_failures().message(row.job_id))
-    fields, redactor = _about(row, envelope), redactor_for(runtime, row)
+    fields, redactor = _about(runtime, row, envelope), redactor_for(runtime, row)
+    entries = fields.pop("progress")
     try:
         arguments = Arguments(runtime, row, envelope)
         redactor = arguments.redactor.learn(fields["headers"]).learn(fields["state"])
@@ -84,6 +97,10 @@ def line_for(runtime: Runtime, row: Row, reveal: bool) -> str:
         fields |= masked | {
             "is_masked": fields.get("is_masked") or any(masked[name] != fields[name] for name in masked)
         }
+    if entries:
+        shown = entries if reveal else masked_entries(entries, redactor)
+        fields["progress"] = [entry.model_dump(include=_EXPORTED, exclude_defaults=True) for entry in shown]
+        fields["is_masked"] = fields.get("is_masked") or list(shown) != list(entries)
     error = {
         "error_type": row.exception_type,
         "error": redactor.text(row.exception_message),
@@ -95,7 +112,7 @@ def line_for(runtime: Runtime, row: Row, reveal: bool) -> str:
         "queue": row.queue,
         "failed_at": row.failed_at.isoformat(),
     }
-    return str(typed_json.dumps({"v": EXPORT_FORMAT, **fields, **facts, **error}))
+    return str(typed_json.dumps({"v": EXPORT_FORMAT if entries else 1, **fields, **facts, **error}))
 
 
 class _Line(BaseModel):
@@ -107,6 +124,7 @@ class _Line(BaseModel):
     state: dict[str, Any]
     attempt: int = Field(ge=1)
     is_masked: bool = False
+    progress: tuple[Entry, ...] = ()
     args: list[Any] | None = None
     kwargs: dict[str, Any] | None = None
     content_type: str | None = None
@@ -115,7 +133,7 @@ class _Line(BaseModel):
 
 
 def read(path: str | Path, id_: str | None = None, trust_pickle: bool = False) -> list[StoredJob]:
-    """The jobs of a file, or those whose id starts so. Raises RequeueError with the number of a damaged line."""
+    """Read the jobs in a file, or those whose id has this start. Raises RequeueError that names a damaged line."""
     try:
         if Path(path).stat().st_size > _LARGEST_FILE:
             raise RequeueError(f"{path} is larger than 512 MiB. Export fewer jobs.")
@@ -129,7 +147,7 @@ def read(path: str | Path, id_: str | None = None, trust_pickle: bool = False) -
         if line.task_id.startswith(id_ or "") or line.job_id.startswith(id_ or "")
     ]
     if not chosen:
-        raise RequeueError(f"{path} has no job{f' with the id {id_!r}' * bool(id_)}.")
+        raise RequeueError(f"{path} has no job{f' with the id {id_!r}' if id_ else ''}.")
     return [_job(f"{path}, line {number}", line, trust_pickle) for number, line in chosen]
 
 
@@ -183,6 +201,6 @@ def _job(place: str, line: _Line, trust_pickle: bool) -> StoredJob:
             raise RequeueError(f"{place}: {error}") from None
     fields = {
         name: getattr(line, name)
-        for name in ("job_id", "task_id", "task_name", "headers", "state", "attempt", "is_masked")
+        for name in ("job_id", "task_id", "task_name", "headers", "state", "attempt", "is_masked", "progress")
     }
     return StoredJob(args=args, kwargs=kwargs, **fields)

@@ -14,6 +14,7 @@ from celery_retrykit.execution.cover import is_protected
 from celery_retrykit.execution.executor import Executor
 from celery_retrykit.execution.job import Job
 from celery_retrykit.execution.outcomes import LeftToCelery, Outcome
+from celery_retrykit.execution.resuming.interruptions import Interruption
 from celery_retrykit.execution.run import Run
 from celery_retrykit.messages.header import dump_state
 from celery_retrykit.operations.errors import RequeueError
@@ -42,7 +43,9 @@ class _Watching(Executor):
     def execute(self, body: Callable[[], Any]) -> Outcome:
         self.has_begun = self.is_in_body = True
         try:
-            self.replayed = Replayed(result=body())
+            self.replayed = Replayed(result=self.awaited(body()))
+        except Interruption as interruption:
+            self.replayed = Replayed(error=interruption.args[0])
         except Exception as error:
             drop_our_frames(error)
             self.replayed = Replayed(error=error)
@@ -60,7 +63,9 @@ def task_of(runtime: Runtime, stored: StoredJob) -> Task:
 
 def job_of(runtime: Runtime, stored: StoredJob, attempt: int) -> Job:
     options = {"task_id": stored.task_id, "headers": stored.headers, "retries": attempt - 1}
-    job = eager.new_job(runtime, task_of(runtime, stored), (stored.args, stored.kwargs), options)
+    job = eager.new_job(
+        runtime, task_of(runtime, stored), (stored.args, stored.kwargs), options, stored.progress
+    )
     header = job.header.but(state=dump_state(stored.state))
     return replace(job, header=header, envelope=job.envelope.with_headers(header, expires=None))
 

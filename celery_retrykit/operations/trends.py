@@ -26,7 +26,7 @@ class Counts:
     def attempts_in_words(self) -> str:
         pairs = sorted(self.by_attempt.items())
         return ", ".join(
-            f"{n:,} at {attempt}{' or later' * (attempt == LAST_ATTEMPT)}" for attempt, n in pairs
+            f"{n:,} at {attempt}{' or later' if attempt == LAST_ATTEMPT else ''}" for attempt, n in pairs
         )
 
     def add(self, kind: int, count: int) -> None:

@@ -73,7 +73,7 @@ def from_text(pairs: Mapping[str, str]) -> dict[str, Any]:
 
 
 def as_text(changes: Mapping[str, Any]) -> dict[str, str]:
-    """The reverse."""
+    """The reverse of `from_text`."""
 
     def pairs() -> Iterator[tuple[str, Any]]:
         for key, value in changes.items():
@@ -88,7 +88,7 @@ def as_text(changes: Mapping[str, Any]) -> dict[str, str]:
 
 
 def checked(changes: object, policy: RetryPolicy) -> dict[str, Any]:
-    """The changes as JSON can hold them. Raises for one that is not allowed; the policy checks the values."""
+    """Return the changes as JSON data. Raises if a field may not be changed. The policy checks the values."""
     if not (given := keywords(changes)):
         raise PolicyError("name at least one field to change.")
     found: dict[str, Any] = {}

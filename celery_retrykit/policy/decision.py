@@ -34,6 +34,8 @@ class Reason(StrEnum):
     UNROUTABLE = "unroutable"
     CANCELLED = "cancelled"
     ERASED = "erased"
+    LOST = "lost"
+    NEVER_RAN = "never_ran"
 
 
 #: The errors by which a rule names a reason to give up.
@@ -139,7 +141,7 @@ class _Case:
         return decision
 
     def is_discarded(self, stop: Stop) -> bool:
-        """Whether a rule discards a job that stops for a reason in which the rules have had no say so far."""
+        """Whether a rule discards a job that is stopping for a reason on which the rules have not been asked yet."""
         policy, failure = self.context.policy, self.failure
         if stop.discard or not policy.rules:
             return stop.discard
@@ -157,16 +159,18 @@ class _Case:
 
     def _as_asked(self, asked: RetryLater) -> Decision:
         limit = asked.max_attempts or self.context.policy.max_attempts
-        if limit is not None and self.context.attempt >= limit:
+        if limit is not None and self.context.counted_attempts >= limit:
             return Stop(Reason.EXHAUSTED)
         if asked.delay is not None:
             return Again(asked.delay)
-        return Again(self._wait(self.context.policy.backoff, self.context.attempt))
+        return Again(self._wait(self.context.policy.backoff, self.context.counted_attempts))
 
     def _by_policy(self, response: Response | None = None) -> Decision:
         if self.context.is_last_attempt:
             return Stop(Reason.EXHAUSTED)
-        return self._heeding(response, Again(self._wait(self.context.policy.backoff, self.context.attempt)))
+        return self._heeding(
+            response, Again(self._wait(self.context.policy.backoff, self.context.counted_attempts))
+        )
 
     def _by_rule(self, index: int, response: Response | None) -> Decision:
         context, rule = self.context, self.context.policy.rules[index]

@@ -21,7 +21,7 @@ def describe(policy: RetryPolicy) -> str:
     """Such as '16 attempts over about 4.1 h, then a row'."""
     rules = [f"{'else ' if index else 'but '}{_rule(rule)}" for index, rule in enumerate(policy.rules)]
     guards = "/".join(kind for kind in GUARDS if getattr(policy, kind))
-    return "; ".join([_gist(policy), *rules, *_rest(policy), *[f"guarded by {guards}"] * bool(guards)])
+    return "; ".join([_gist(policy), *rules, *_rest(policy), *([f"guarded by {guards}"] if guards else [])])
 
 
 class Explanation(NamedTuple):
@@ -45,20 +45,20 @@ def explain(policy: RetryPolicy) -> Explanation:
 def _gist(policy: RetryPolicy) -> str:
     ending = "then a row" if policy.on_give_up == "store" else "then discarded"
     return ", ".join(
-        [_attempts(policy), *_errors(policy), ending + " that holds its chord" * policy.hold_chord]
+        [_attempts(policy), *_errors(policy), ending + (" that holds its chord" if policy.hold_chord else "")]
     )
 
 
 def _spans(backoff: Backoff, count: int) -> str:
     """The first waits, each with its range. Such as '800 ms to 1.2 s, then 2 s (3 times)'."""
     if isinstance(backoff, Computed):
-        return _waits(backoff).removeprefix("waits ") * bool(count)
+        return _waits(backoff).removeprefix("waits ") if count else ""
     context, spans = Progress("", 0.0), []
     for n in range(1, min(count, _LISTED) + 1):
         low, context.previous_wait = backoff.span(n, context)
         spans.append(" to ".join(dict.fromkeys(map(in_words, (low, context.previous_wait)))))
     runs = [(span, len(list(alike))) for span, alike in groupby(spans)]
-    words = [span + f" ({times} times)" * (times > 1) for span, times in runs]
+    words = [span + (f" ({times} times)" if times > 1 else "") for span, times in runs]
     if count > _LISTED:
         words[-1] = f"{runs[-1][0]}, and so on"
     return ", ".join(words)
@@ -70,12 +70,14 @@ def _rule_at_length(rule: Rule, policy: RetryPolicy) -> str:
     limits = (rule.max_attempts, policy.max_attempts if rule.action == "retry" else None)
     count = min(filter(None, limits), default=_LISTED + 2) - 1
     waits = _spans(rule.backoff or policy.backoff, count)
-    return _rule(rule.model_copy(update={"backoff": None})) + f". Waits: {waits}" * bool(waits)
+    return _rule(rule.model_copy(update={"backoff": None})) + (f". Waits: {waits}" if waits else "")
 
 
 def _guards(policy: RetryPolicy) -> Iterator[str]:
     def scope(spec: GuardSpec) -> str:
-        return f" {spec.name!r}" * bool(spec.name) + (f", for each {_name(spec.key)}" if spec.key else "")
+        return (f" {spec.name!r}" if spec.name else "") + (
+            f", for each {_name(spec.key)}" if spec.key else ""
+        )
 
     if once := policy.idempotency:
         yield f"Idempotency{scope(once)}: one job runs, and others get its result for {in_words(once.ttl)}"
@@ -90,7 +92,7 @@ def _guards(policy: RetryPolicy) -> Iterator[str]:
     if rate := policy.rate:
         yield (
             f"Rate{scope(rate)}: at most {rate.limit} over all workers"
-            + f", in bursts of {rate.burst:,}" * (rate.burst > 1)
+            + (f", in bursts of {rate.burst:,}" if rate.burst > 1 else "")
         )
     if budget := policy.budget:
         yield (
@@ -112,11 +114,11 @@ def _attempts(policy: RetryPolicy) -> str:
     span = f"over {'at most' if jitter in ('full', 'equal') else 'about'} {in_words(sum(waits))}"
     if jitter == "decorrelated" or (within and jitter in ("full", "equal")):  # the plain schedule says little
         return f"{limit}{within} with {_waits(policy.backoff)}"
-    return f"{len(waits) + 1} attempt{'s' * bool(waits)} {span}"
+    return f"{len(waits) + 1} attempt{'s' if waits else ''} {span}"
 
 
 def _errors(policy: RetryPolicy) -> Iterator[str]:
-    causes = " (or caused by one)" * policy.match_causes
+    causes = " (or caused by one)" if policy.match_causes else ""
     if not policy.retry_on:
         yield "on no error unless the task asks"
     elif policy.retry_on != (Exception,):
@@ -162,10 +164,14 @@ def _rest(policy: RetryPolicy) -> Iterator[str]:
         key = "its arguments" if unique.key is None else _name(unique.key)
         second = "is dropped" if unique.on_conflict == "drop" else "replaces one that waits for its countdown"
         yield f"is unique by {key} for up to {in_words(unique.ttl)}, and a second send {second}"
+    if ordered := policy.ordered:
+        whose = f" for each {_name(ordered.key)}" if ordered.key else ""
+        later = "wait" if ordered.on_give_up == "hold" else "go on"
+        yield f"runs in order{whose}, and the later jobs {later} if one gives up"
     if auto := policy.auto_requeue:
         yield (
             f"is requeued by itself once its cause has gone, for {in_words(auto.within)}, "
-            f"up to {auto.times} time{'s' * (auto.times > 1)} and at {auto.rate:g} a second"
+            f"up to {auto.times} time{'s' if auto.times > 1 else ''} and at {auto.rate:g} a second"
         )
     if policy.label:
         yield f"incidents are split by {_name(policy.label)}"

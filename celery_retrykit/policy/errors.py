@@ -35,9 +35,16 @@ def blame(owner: str = "", key: str = "") -> Iterator[None]:
         raise PolicyError(error.problem, error.under(key).key, owner) from None
 
 
+#: In characters. The fields of a policy fit, and the tasks of a large project do not.
+_LONGEST_LIST = 600
+
+
 def suggest(word: object, choices: Iterable[str]) -> str:
-    """A sentence with the nearest valid spelling, or with all of them when none is near."""
+    """A sentence with the nearest valid spelling, or with the choices when none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     if nearest := difflib.get_close_matches(str(word)[:100].lower(), by_lower_case, n=1):
         return f"Did you mean {by_lower_case[nearest[0]]!r}?"
-    return f"Choose from: {', '.join(sorted(by_lower_case.values()))}."
+    names = sorted(by_lower_case.values())
+    if len(listed := ", ".join(names)) > _LONGEST_LIST:
+        listed = f"{', '.join(names[:3])} and {len(names) - 3:,} more"
+    return f"Choose from: {listed}."

@@ -1,4 +1,4 @@
-"""What a policy says about uniqueness and the guards, which are in celery_retrykit.guards."""
+"""What a policy says about uniqueness, order and the guards, which are in celery_retrykit.guards."""
 
 import inspect
 import re
@@ -13,10 +13,8 @@ from celery_retrykit.policy.model import Count, Model, Name, NotBool, one_of
 from celery_retrykit.policy.references import Function, load_function
 
 GUARDS = ("idempotency", "concurrency", "breaker", "budget", "rate")
-#: What the `why` of a held job starts with.
-HOLDERS = (*GUARDS, "pause")
 #: The fields of a policy that have a `key`.
-KEYED = (*GUARDS, "unique")
+KEYED = (*GUARDS, "unique", "ordered")
 
 #: The guards whose key says whom a job is for, and not which job it is.
 SHARED_BY_KEY = ("breaker", "rate", "concurrency", "budget")
@@ -145,3 +143,14 @@ class UniqueSpec(GuardSpec):
     @classmethod
     def advise(cls, key: str, value: object) -> str:
         return suggest(key, ["for", *cls.model_fields])
+
+
+class OrderedSpec(GuardSpec):
+    """The jobs of one key run one at a time, in the order of their sends. With no `key`, that is all the jobs."""
+
+    on_give_up: Annotated[str, one_of("hold", "skip")] = "hold"
+
+
+def as_ordered_fields(value: object) -> object:
+    """`"customer_id"` stands for `{"key": "customer_id"}`."""
+    return {"key": value} if isinstance(value, str) or callable(value) else value

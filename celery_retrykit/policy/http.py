@@ -56,13 +56,13 @@ def response_of(error: BaseException) -> Response | None:
 
 
 def response_behind(error: BaseException) -> Response | None:
-    """Of the error, or of the one that it was raised from."""
+    """The HTTP status and headers of the error, or of the error that it was raised from."""
     causes = filter(None, (error, error.__cause__, error.__context__))
     return next(filter(None, map(response_of, causes)), None)
 
 
 def retry_after(response: Response, now: float) -> float:
-    """The seconds that the server asked for. Zero if it asked for none, or for nonsense."""
+    """The seconds that the server asked for. It is zero if the header is missing or invalid."""
     waits = [
         _seconds(str(value)[:200], now) / per_second
         for name, value in (response.headers or {}).items()

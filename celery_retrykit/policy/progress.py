@@ -7,6 +7,7 @@ from typing import Any
 
 from celery_retrykit.policy.durations import DurationLike
 from celery_retrykit.policy.outcomes import RetryLater
+from celery_retrykit.policy.resuming import Resumable
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +21,7 @@ class Attempt:
     wait: float | None = None
 
 
-class Progress:
+class Progress(Resumable):
     """The part of a RetryContext that does not depend on the policy."""
 
     #: The number of this attempt, from 1.
@@ -35,6 +36,8 @@ class Progress:
 
     # The counters that decisions read.
     crashes = 0
+    #: The attempts before the job last made progress. They no longer count towards its limit.
+    forgiven = 0
     held = paused = 0.0
     previous_wait = 0.0
     rule_counts: tuple[int, ...] = ()
@@ -51,10 +54,18 @@ class Progress:
     _error: BaseException | Callable[[], BaseException] | None = None
 
     def __init__(self, task_name: str, started: float) -> None:
+        super().__init__()
         self.task_name = task_name
         self.started = started
-        #: Survives from attempt to attempt.
-        self.state: dict[str, Any] = {}
+
+    @property
+    def counted_attempts(self) -> int:
+        """The attempts since the job last made progress, with this one."""
+        return self.attempt - self.forgiven
+
+    def renew(self) -> None:
+        """The job has made progress, so its limits start again. `max_elapsed` and `expires` do not."""
+        self.forgiven, self.crashes, self.held, self.rule_counts = self.attempt - 1, 0, 0.0, ()
 
     @property
     def retry_count(self) -> int:

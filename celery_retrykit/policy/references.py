@@ -46,7 +46,7 @@ def load_function(reference: object) -> Callable[..., Any]:
 
 
 def can_take(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
-    """False only if the call is sure to fail, whatever it is given besides."""
+    """Whether the function may accept these arguments. It is False only if the call is sure to fail."""
     try:
         inspect.signature(function).bind_partial(*args, **kwargs)
     except TypeError:

@@ -7,7 +7,7 @@ from typing import Any
 
 from celery_retrykit.policy.backoff import Backoff, kind_of, to_backoff
 from celery_retrykit.policy.errors import PolicyError, blame, brief, suggest
-from celery_retrykit.policy.guards import UniqueSpec, as_rate_fields
+from celery_retrykit.policy.guards import as_ordered_fields, as_rate_fields
 from celery_retrykit.policy.model import Model, keywords
 from celery_retrykit.policy.retry_policy import WORKER_ONLY, RetryPolicy
 
@@ -30,7 +30,7 @@ class Registry:
         self.tasks, self.overrides = tasks, overrides or {}
         self._live: Registry | None = None
         self._named: dict[str, RetryPolicy] = {}
-        self._unique: dict[str, tuple[object, UniqueSpec | None]] = {}
+        self._for_senders: dict[str, tuple[object, RetryPolicy]] = {}
         self._by_task: dict[str, tuple[object, RetryPolicy]] = {}
 
     def under(self, overrides: Overrides) -> "Registry":
@@ -69,15 +69,16 @@ class Registry:
                 cached = self._by_task[task_name] = own, self.resolve(choice)
         return cached[1]
 
-    def unique_for(self, task_name: str, own: PolicyLike | None) -> UniqueSpec | None:
-        """For a sender, which may be unable to import what the rest of the policy names."""
-        cached = self._unique.get(task_name)
+    def for_sender(self, task_name: str, own: PolicyLike | None) -> RetryPolicy:
+        """Only `unique` and `ordered`. A sender may be unable to import what the rest of the policy names."""
+        cached = self._for_senders.get(task_name)
         if cached is None or cached[0] is not own:
-            written = None
+            fields: dict[str, Any] = {}
             with suppress(PolicyError):  # no worker starts with such a policy
-                written = self._fields(self.choice_for(task_name, own), (), False).get("unique")
+                fields = self._fields(self.choice_for(task_name, own), (), False)
             with blame(f"Task {task_name!r}"):
-                cached = self._unique[task_name] = own, RetryPolicy(unique=written).loaded().unique
+                policy = RetryPolicy(unique=fields.get("unique"), ordered=fields.get("ordered")).loaded()
+            cached = self._for_senders[task_name] = own, policy
         return cached[1]
 
     def problems(self) -> list[PolicyError]:
@@ -145,8 +146,8 @@ def _over(inherited: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _merged(key: str, inherited: object, own: object) -> object:
-    if key == "rate":
-        inherited, own = as_rate_fields(inherited), as_rate_fields(own)
+    if as_fields := {"rate": as_rate_fields, "ordered": as_ordered_fields}.get(key):
+        inherited, own = as_fields(inherited), as_fields(own)
     if isinstance(inherited, Backoff):
         inherited = {"type": inherited.kind, **inherited.written()}
     elif isinstance(inherited, Model):

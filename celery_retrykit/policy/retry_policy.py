@@ -18,9 +18,11 @@ from celery_retrykit.policy.guards import (
     BudgetSpec,
     ConcurrencySpec,
     IdempotencySpec,
+    OrderedSpec,
     RateSpec,
     Switch,
     UniqueSpec,
+    as_ordered_fields,
     as_rate_fields,
     check_key,
     load_label,
@@ -50,6 +52,7 @@ WORKER_ONLY = (
     "concurrency",
     "idempotency",
     "unique",
+    "ordered",
     "label",
     "auto_requeue",
 )
@@ -69,7 +72,7 @@ _CELERY_NAMES = {
 
 
 class RetryPolicy(Model):
-    """When to retry, how long to wait, and what to do on giving up. docs/policies.md has every field."""
+    """When to retry, how long to wait, and what to do on giving up. The manual has every field."""
 
     max_attempts: Count | None = 16
     max_elapsed: Duration | None = None
@@ -96,6 +99,7 @@ class RetryPolicy(Model):
     idempotency: Annotated[IdempotencySpec | None, Switch] = None
     rate: Annotated[RateSpec | None, BeforeValidator(as_rate_fields), Switch] = None
     unique: Annotated[UniqueSpec | None, Switch] = None
+    ordered: Annotated[OrderedSpec | None, BeforeValidator(as_ordered_fields), Switch] = None
     auto_requeue: Annotated[AutoRequeueSpec | None, Switch] = None
     label: Function = None
     listeners: Listeners = ()
@@ -131,6 +135,7 @@ class RetryPolicy(Model):
             idempotency: IdempotencySpec | _GuardLike = None,
             rate: RateSpec | str | _GuardLike = None,
             unique: UniqueSpec | _GuardLike = None,
+            ordered: OrderedSpec | str | Callable[..., object] | _GuardLike = None,
             auto_requeue: AutoRequeueSpec | _GuardLike = None,
             label: str | Callable[..., object] | None = None,
             listeners: object = (),
@@ -223,4 +228,4 @@ class RetryContext(Progress):
 
     @property
     def is_last_attempt(self) -> bool:
-        return self.policy.max_attempts is not None and self.attempt >= self.policy.max_attempts
+        return self.policy.max_attempts is not None and self.counted_attempts >= self.policy.max_attempts

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from pydantic import TypeAdapter
 
-from celery_retrykit.stores.redis_client import Client
+from celery_retrykit.stores.redis.client import Client
 
 ACTION_FORMAT = 1
 _MOST_IN_REDIS = 10_000
@@ -21,7 +21,7 @@ class Action:
     #: What it was done to, in words.
     subject: str
     detail: str = ""
-    #: By which a page finds the actions on its job, batch or breaker.
+    #: The id by which a page finds the actions on its job, batch or breaker.
     ref: str = ""
     format_version: int = ACTION_FORMAT
 
@@ -33,14 +33,14 @@ class Activity(Protocol):
         """Newest first."""
 
     def rewrite(self, change: Callable[[Action], Action]) -> int:
-        """Returns how many that has changed."""
+        """Change the stored entries, and return how many have changed."""
 
 
 _ACTION = TypeAdapter(Action)
 
 
 class RedisActivity:
-    """A list of the latest."""
+    """The latest actions, in a Redis list."""
 
     def __init__(self, client: Client, prefix: str) -> None:
         self.client, self.key = client, f"{prefix}:activity"

@@ -9,11 +9,11 @@ from celery_retrykit.stores.controls import Record
 
 @dataclass(frozen=True, kw_only=True)
 class Alert:
-    #: "incident", "breaker", "batch" or "late".
+    #: "incident", "breaker", "batch", "late", "data_loss", "held_back", or one in alerts/silence.py.
     kind: str
     #: "opened", "returned", "grown" or "cleared".
     news: str
-    #: An incident's fingerprint, or the id of a breaker or a batch.
+    #: An incident's fingerprint, the id of a breaker or a batch, or a digest of a queue's, worker's or task's name.
     ref: str
     title: str
     detail: str
@@ -25,7 +25,7 @@ class Alert:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Matter(Record):
+class AlertState(Record):
     """Something that is wrong, or was until lately."""
 
     kind = "matter"
@@ -69,7 +69,7 @@ class Announcer(Protocol):
     def link(self, kind: str, ref: str) -> str | None: ...
 
     def history_of(self, fingerprints: Sequence[str]) -> Mapping[str, tuple[bool, bool]]:
-        """For each incident: whether an earlier release has announced it, and whether it has ever been cleared."""
+        """For each incident: whether it is announced, and whether it was ever cleared. Version 0.1 kept only these."""
 
     def mark(self, fingerprints: Sequence[str], is_open: bool) -> None:
         """Keep what `history_of` reads."""

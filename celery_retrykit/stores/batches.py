@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import NamedTuple, Protocol
 
-from celery_retrykit.stores.failures import Row
+from celery_retrykit.stores.failures import CANCELLED, Row, Status
 
-#: Format 2 has a `queue`. A batch without one is stored as format 1, which the first release can run too.
+#: Format 1 is the same without `queue`.
 BATCH_FORMAT = 2
 
 
 class BatchStatus(StrEnum):
-    #: The first few jobs are out, and their first attempt is awaited.
+    #: The first few jobs are out, and their reports are awaited.
     TRYING = "trying"
     RUNNING = "running"
     PAUSED = "paused"
@@ -23,17 +23,21 @@ class BatchStatus(StrEnum):
 
 MOVING = (BatchStatus.TRYING, BatchStatus.RUNNING)
 UNFINISHED = (*MOVING, BatchStatus.PAUSED)
+#: The states of the rows that a batch sends.
+SENDABLE = (Status.FAILED, CANCELLED)
+#: Starts the note of a batch that a person has paused.
+PAUSED_BY = "Paused by "
 
 
-class FirstAttempts(NamedTuple):
-    """How the first attempts of a batch's jobs went."""
+class Reports(NamedTuple):
+    """How a batch's jobs have fared. Each reports once, as `jobs/feedback.py` says."""
 
     ok: int = 0
     failed: int = 0
     throttled: int = 0
 
-    def since(self, earlier: Sequence[int]) -> "FirstAttempts":
-        return FirstAttempts(*(now - then for now, then in zip(self, earlier, strict=True)))
+    def since(self, earlier: Sequence[int]) -> "Reports":
+        return Reports(*(now - then for now, then in zip(self, earlier, strict=True)))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,7 +50,7 @@ class Batch:
     title: str
     by: str
     created: float
-    #: Jobs a second. None sends them as fast as it can, and watches nothing.
+    #: In jobs a second. With None, the jobs are sent as fast as possible, and their outcomes are not watched.
     rate: float | None
     total: int = 0
     #: Where its jobs go, in place of their own queues.
@@ -59,7 +63,7 @@ class Batch:
     sent: int = 0
     #: When the next step is due or, during one, when its lease ends.
     next_at: float = 0.0
-    #: `heard` when the jobs' health was last judged, and when the pace was last changed.
+    #: The value of `heard` when the share of failures was last checked, and when the pace was last changed.
     judged: tuple[int, int, int] = (0, 0, 0)
     paced: tuple[int, int, int] = (0, 0, 0)
     paced_at: float = 0.0
@@ -68,20 +72,24 @@ class Batch:
     heard_before: int = 0
     #: When it began to wait for its jobs.
     stalled_since: float | None = None
-    #: Its members by their fate, when they were last counted.
+    #: How many members had each fate at the last count.
     tally: dict[str, int] = field(default_factory=dict)
-    #: It is over, and so are its jobs.
+    #: The batch has ended, and so have all its jobs.
     is_settled: bool = False
-    #: Whose it is, if that has a name.
+    #: The environment that started it, if that has a name.
     environment: str = ""
-    format_version: int = 1
+    format_version: int = BATCH_FORMAT
 
-    # Workers write these two with `count_first_attempt`; `save` leaves them alone.
-    heard: FirstAttempts = field(default_factory=FirstAttempts)
+    # Workers write these two with `count_report`; `save` leaves them alone.
+    heard: Reports = field(default_factory=Reports)
     last_error: str = ""
 
+    @property
+    def has_paused_itself(self) -> bool:
+        return self.status == BatchStatus.PAUSED and not self.note.startswith(PAUSED_BY)
+
     def with_texts(self, change: Callable[[str], str]) -> "Batch":
-        """Those that may quote a job."""
+        """Apply `change` to the texts that may quote a job."""
         return replace(
             self, title=change(self.title), note=change(self.note), last_error=change(self.last_error)
         )
@@ -109,7 +117,7 @@ class Fate(StrEnum):
 
 
 class Share(NamedTuple):
-    """The members of a batch that have fared alike."""
+    """How many members of a batch have the same fate and the same error class."""
 
     fate: str
     exception_type: str
@@ -124,30 +132,30 @@ class BatchStore(Protocol):
         """
 
     def owners(self, members: Sequence[tuple[str, int]]) -> dict[str, str]:
-        """By job id, the unfinished batch that has each at this generation."""
+        """By job id, the id of the unfinished batch that is going to send that job at this generation."""
 
     def get(self, batch_id: str) -> Batch | None: ...
 
     def save(self, batch: Batch) -> bool:
         """Store it as the next revision, if the stored one is still `batch.revision`."""
 
-    def count_first_attempt(self, batch_id: str, outcome: str, error: str) -> None:
-        """Count one first attempt. `outcome` is a field of FirstAttempts."""
+    def count_report(self, batch_id: str, outcome: str, error: str) -> None:
+        """`outcome` is a field of Reports."""
 
     def set_last_error(self, batch_id: str, error: str) -> None: ...
 
     def moving(self) -> list[Batch]: ...
 
     def latest(self, limit: int) -> list[Batch]:
-        """Those that are not over, and then the newest."""
+        """The unfinished batches first, and then the newest of the others."""
 
     def members(self, batch_id: str, after: int, limit: int) -> list[Member]: ...
 
     def unsettled(self, batch_id: str, after: int) -> tuple[list[tuple[Member, Row | None]], int | None]:
-        """Of the next members, those whose fate may have changed; and where to go on, if there are more."""
+        """The next members whose fate may have changed, and the position to go on from, or None at the end."""
 
     def settle(self, batch_id: str, fates: Mapping[int, tuple[str, str]]) -> None:
-        """By position: each one's fate, and the class of the error with which it failed."""
+        """Store the fates of the members at these positions. A member that failed also has its error's class."""
 
     def shares(self, batch_id: str) -> list[Share]: ...
 

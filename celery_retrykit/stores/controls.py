@@ -1,7 +1,6 @@
 """A few small records by which a running system is steered: pauses, overrides, and what dispatchers have announced."""
 
 import json
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -9,7 +8,7 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 from pydantic import TypeAdapter
 
-from celery_retrykit.stores.redis_client import Client
+from celery_retrykit.stores.redis.client import Client
 from celery_retrykit.stores.scope import Scope
 from celery_retrykit.stores.sealing import changed
 
@@ -25,7 +24,7 @@ class Record:
     id: str
     #: Zero for one that is not stored.
     revision: int = 0
-    #: Whose it is. It is set when the record is first stored.
+    #: The environment that it belongs to. This is set when the record is first stored.
     environment: str = ""
 
     def but(self, **changes: Any) -> Self:
@@ -48,7 +47,7 @@ _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def parse(cls: type[R], found: Sequence[Stored]) -> list[R]:
-    """Without those of a later format, which are left to the processes that can open them."""
+    """The records of this kind. Those of a later format are left to the processes that can open them."""
     records = ((revision, json.loads(data)) for kind, _, revision, data in found if kind == cls.kind)
     validate = _adapter(cls).validate_python
     return [
@@ -58,21 +57,16 @@ def parse(cls: type[R], found: Sequence[Stored]) -> list[R]:
     ]
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Turn(Record):
-    kind = "turn"
-    until: float
-
-
 class Controls:
     def __init__(self, store: ControlStore, scope: Scope) -> None:
         self.store, self.scope = store, scope
 
     def read(self, kinds: Sequence[str]) -> list[Stored]:
-        """Decrypted, and without those of other environments."""
-        found = (
-            (kind, id_, revision, json.loads(data)) for kind, id_, revision, data in self.store.read(kinds)
-        )
+        return self.opened(self.store.read(kinds))
+
+    def opened(self, stored: Sequence[Stored]) -> list[Stored]:
+        """Decrypt the records, and leave out those of other environments."""
+        found = ((kind, id_, revision, json.loads(data)) for kind, id_, revision, data in stored)
         return [
             (kind, id_, revision, json.dumps(changed(fields, PRIVATE, self.scope.keyring.open)))
             for kind, id_, revision, fields in found
@@ -86,7 +80,7 @@ class Controls:
         return next((record for record in self.all(cls) if record.id == id_), None)
 
     def save(self, record: R) -> R | None:
-        """As it is stored now. None if someone else has changed it since it was read."""
+        """Store the record, and return it with its new revision. Returns None if it has changed since it was read."""
         record = record if record.revision else record.but(environment=self.scope.environment)
         fields = _adapter(type(record)).dump_python(record, mode="json", exclude={"revision"})
         data = json.dumps({"v": CONTROL_FORMAT, **changed(fields, PRIVATE, self.scope.keyring.seal)})
@@ -97,28 +91,7 @@ class Controls:
         return self.store.write(record.kind, self._name(record), record.revision, None)
 
     def _name(self, record: Record) -> str:
-        return record.id + self.scope.suffix * bool(record.environment)
-
-    def take_turn(self, name: str, seconds: float) -> "Turn | None":
-        """Of all the dispatchers, one gets it, until that many seconds are over."""
-        last = self.get(_Turn, name) or _Turn(id=name, until=0)
-        taken = last.until <= time.time() and self.save(last.but(until=time.time() + seconds))
-        return Turn(self, taken) if taken else None
-
-    def forget_turn(self, name: str) -> None:
-        if last := self.get(_Turn, name):
-            self.delete(last)
-
-
-class Turn:
-    def __init__(self, controls: Controls, record: _Turn) -> None:
-        self._controls, self._record = controls, record
-
-    def last_for(self, seconds: float) -> bool:
-        """From now on. False if it has run out, and another has it."""
-        saved = self._controls.save(self._record.but(until=time.time() + seconds))
-        self._record = saved or self._record
-        return saved is not None
+        return record.id + self.scope.suffix if record.environment else record.id
 
 
 _WRITE = """

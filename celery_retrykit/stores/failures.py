@@ -1,6 +1,6 @@
 """The failure store: one row for each job that gave up."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -9,7 +9,9 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, Protocol
 
 from celery_retrykit.stores.index import About, Wanted
+from celery_retrykit.stores.outlines import Outline, Tally
 from celery_retrykit.stores.sealing import Keyring, changed
+from celery_retrykit.stores.tracked import record_key
 
 ROW_FORMAT = 1
 PRIVATE_IN_HISTORY = frozenset({"message", "values"})
@@ -25,6 +27,12 @@ class Status(StrEnum):
 
 #: The state of a row that was discarded by a cancel while its job waited. It can be requeued.
 CANCELLED = "cancelled"
+
+
+def ends_in_a_cancel(history: list[dict[str, Any]]) -> bool:
+    """Whether a discarded row with this history was cancelled."""
+    ends = (event["event"] for event in reversed(history) if event["event"] in (CANCELLED, Status.DISCARDED))
+    return next(ends, None) == CANCELLED
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,7 +56,7 @@ class Row:
     #: When the status last changed.
     changed_at: datetime
     history: list[dict[str, Any]] = field(default_factory=list)
-    #: Set while the row's message is owed to the broker: the time from which anyone may send it.
+    #: Set until the broker has taken the row's message. It is the time from which any process may send it.
     send_at: float | None = None
     holds_chord: bool = False
     #: The later steps of the job's chain, whose results Celery failed along with the job's.
@@ -62,9 +70,13 @@ class Row:
     preview: str | None = None
     part: str | None = None
     terms: tuple[str, ...] | None = None
-    #: Whose it is, if that has a name.
+    #: A stores.outlines.Outline, and the two keys that it gives. A job that stands alone is its own workflow.
+    outline: str | None = None
+    workflow: str | None = None
+    workflow_group: str | None = None
+    #: The environment that stored it, if that has a name.
     environment: str | None = None
-    #: Of the key with which its texts are encrypted. The store sets it.
+    #: The id of the key with which its texts are encrypted. The store sets it.
     key_id: str | None = None
     format_version: int = ROW_FORMAT
 
@@ -75,18 +87,14 @@ class Row:
     @property
     def state(self) -> str:
         """Its status, or CANCELLED."""
-        ends = (
-            event["event"]
-            for event in reversed(self.history)
-            if event["event"] in (CANCELLED, Status.DISCARDED)
+        return (
+            CANCELLED if self.status == Status.DISCARDED and ends_in_a_cancel(self.history) else self.status
         )
-        return CANCELLED if self.status == Status.DISCARDED and next(ends, None) == CANCELLED else self.status
 
     def sealed(self, keyring: Keyring) -> "Row":
         part = self.part and keyring.seal(self.part, is_alike=True)
-        key_id = (
-            keyring.id if self.key_id in (None, *keyring) else self.key_id
-        )  # or some of it stays under that key
+        # A row that has a key which this process lacks keeps that key's id, since some of it stays under that key.
+        key_id = keyring.id if self.key_id in (None, *keyring) else self.key_id
         return replace(self.changed_texts(keyring.seal), part=part, key_id=key_id) if keyring else self
 
     def opened(self, keyring: Keyring) -> "Row":
@@ -106,7 +114,14 @@ class Row:
         )
 
     def described(self, about: About) -> "Row":
-        return replace(self, preview=about.preview, part=about.part, terms=about.terms)
+        row = replace(self, preview=about.preview, part=about.part, terms=about.terms)
+        if self.outline:  # it never changes, whichever environment the row moves to
+            return row
+        if outline := Outline.load(about.outline):
+            return replace(
+                row, outline=about.outline, workflow=outline.workflow, workflow_group=outline.group
+            )
+        return replace(row, workflow=record_key(self.task_id, self.environment or ""), workflow_group="")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -119,6 +134,8 @@ class RowFilter:
     prefixes: tuple[str, ...] = ()
     arguments: tuple[Wanted, ...] = ()
     part: str | None = None
+    workflow: str | None = None
+    workflow_group: str | None = None
     #: Only the rows of this environment, and those that have none.
     environment: str | None = None
     #: A task's name, or a glob.
@@ -141,6 +158,8 @@ class RowFilter:
             (not (self.ids or self.prefixes) or self._has_id(row.task_id) or self._has_id(row.job_id))
             and all(wanted.is_among(row.terms or ()) for wanted in self.arguments)
             and self.part in (None, row.part)
+            and self.workflow in (None, row.workflow)
+            and self.workflow_group in (None, row.workflow_group)
             and (self.environment is None or row.environment in (None, self.environment))
             and (self.task is None or fnmatchcase(row.task_name, self.task))
             and (self.error is None or any(self.error.lower() in text for text in texts))
@@ -175,6 +194,11 @@ def grouped(rows: Iterable[Row], by_part: bool) -> list[Group]:
     return [Group(*alike, len(each), min(each), max(each)) for alike, each in times.items()]
 
 
+def tallied(rows: Iterable[Row]) -> list[Tally]:
+    alike = Counter((row.workflow_group or "", row.task_name, row.status) for row in rows)
+    return [Tally(*each, jobs) for each, jobs in alike.items()]
+
+
 class FailureStore(Protocol):
     def get(self, job_id: str) -> Row | None: ...
 
@@ -184,33 +208,32 @@ class FailureStore(Protocol):
     def save(self, row: Row, message: bytes | None = None, is_failure: bool = False) -> bool:
         """Store `row` as revision `row.revision + 1`, if the stored one is still `row.revision`.
 
-        Revision 0 is a new row. Without `message`, the stored message stays. `is_failure` is for statistics.
+        Revision 0 is a new row. Without `message`, the stored message stays. `is_failure` notes an incident.
         """
 
     def find(self, where: RowFilter) -> Iterator[Row]:
         """Newest failure first. Rows may be changed while this runs."""
 
     def groups(self, where: RowFilter, by_part: bool) -> list[Group]:
-        """Of the rows that it admits. `where` has no `task` and no `error`."""
+        """Group the rows that match. `where` must have no `task` and no `error`."""
 
     def failed_causes(self, environment: str | None) -> list[Group]:
         """The `groups` of all failed rows, or of those that an environment may act on.
 
         With very many, it may still count rows that were dealt with in the last minutes."""
 
+    def tally(self, workflow: str) -> list[Tally]: ...
+
     def newest(self, where: RowFilter) -> Row | None: ...
 
     def unsent(self, now: float, limit: int) -> list[str]:
-        """The job ids of rows whose `send_at` has come, but for those of other environments."""
+        """The job ids of the rows whose `send_at` has come, except those of other environments."""
 
     def prune(self, status: str, before: datetime, limit: int) -> int:
-        """Delete up to `limit` rows that have had this status since before then, and owe the broker nothing."""
+        """Delete up to `limit` rows that have had this status since before then, and have no message left to send."""
 
     def unindexed(self) -> Iterator[list[str]]:
         """The job ids of the rows that have no terms, a page at a time. A page may be empty."""
-
-    def sweep_index(self) -> Iterator[int]:
-        """Remove the terms of rows that are gone, a few at each step."""
 
     def after_commit(self, action: Callable[[], object]) -> None:
         """Run `action` once what was saved is visible to other processes; never, if it is rolled back."""

@@ -20,7 +20,7 @@ PART_LIMIT = 100
 #: A task id is found by this many of its first characters, or more.
 SHORTEST_PREFIX = 4
 
-_WORD = re.compile(r"\w[\w.+-]*@[\w.-]+\w|[^\W_]+")
+_WORD = re.compile(r"\w[\w.+-]{0,63}@[\w.-]+\w|[^\W_]+")
 #: Email addresses and UUIDs, which mean the same in any letter case.
 _CASELESS = re.compile(r"[^\s@]+@[^\s@]+|[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
 
@@ -32,10 +32,13 @@ class About:
     #: Whose job it is, such as a partner's name. It tells apart the jobs of one incident.
     part: str = ""
     terms: tuple[str, ...] = ()
+    #: A stores.outlines.Outline, which has its own version. Empty for a job that stands alone.
+    outline: str = ""
 
     def dump(self, keyring: Keyring) -> str:
         texts = {"preview": keyring.seal(self.preview), "part": keyring.seal(self.part)}
-        return json.dumps({"v": INDEX_FORMAT, **texts, "terms": self.terms})
+        outline = {"outline": self.outline} if self.outline else {}
+        return json.dumps({"v": INDEX_FORMAT, **texts, "terms": self.terms, **outline})
 
     @classmethod
     def load(cls, text: str | bytes | None, keyring: Keyring) -> Self | None:
@@ -46,15 +49,19 @@ class About:
             preview=keyring.open(fields["preview"]),
             part=keyring.open(fields["part"]),
             terms=tuple(fields["terms"]),
+            outline=fields.get("outline", ""),
         )
 
 
-#: The term of a job that has values for which it has no terms. To erase, each such job is opened.
+#: The term of a job some of whose values are not indexed. An erasure opens every job that has it.
 INCOMPLETE = "0" * DIGITS + "_"
 
 
 def spellings(term: str, keyring: Keyring) -> tuple[str, ...]:
-    """Of a term, or of its first digits: as each key hashes it, the one to write first, and as it is with none."""
+    """Each form in which a term, or its first digits, may be stored.
+
+    The form to write comes first. There is one for each encryption key, and one for no key.
+    """
     digits, path = term[:DIGITS], term[DIGITS:]
     keyed = (
         hash_(digits[:_LENIENT])[:_LENIENT] + hash_(digits)[: len(digits) - _LENIENT]
@@ -78,12 +85,12 @@ def term_of(text: str, path: str = "") -> str:
 
 
 def facet(kind: str, text: str) -> str:
-    """The term for a fact about a job, such as its task. No value has it."""
+    """The term for a property of a job, such as its task. It never equals the term of an argument's value."""
     return digest(kind, text)[:DIGITS]
 
 
 def id_facet(task_id: str) -> str:
-    """Of an id's first eight characters or, if there are fewer, its first four."""
+    """The term for an id's first eight characters or, if it has fewer, its first four."""
     return facet("id", task_id[: 8 if len(task_id) >= 8 else SHORTEST_PREFIX].lower())
 
 
@@ -100,9 +107,9 @@ def path_of(names: Iterable[object]) -> str:
 class Wanted:
     """The terms that a search asks for."""
 
-    #: They start with one of these.
+    #: A matching term starts with one of these.
     digits: tuple[str, ...]
-    #: The end of their path.
+    #: Its path ends with this name.
     name: str = ""
     #: A regular expression for the paths that have become secret since they were indexed.
     secret: str = ""
@@ -116,7 +123,7 @@ class Wanted:
 
 
 class Asking:
-    """Makes what a search asks for."""
+    """Turns what a person searches for into the terms to look up."""
 
     def __init__(self, keyring: Keyring, secret_names: Iterable[str] = ()) -> None:
         self.keyring, self.secret = keyring, _secret_paths(secret_names)
@@ -127,12 +134,16 @@ class Asking:
     def argument(self, name: str, value: Any) -> Wanted:
         return Wanted(spellings(term_of(text_of(value)), self.keyring), path_of([name]), self.secret)
 
+    def word(self, text: str) -> Wanted:
+        """A word of the error, of the task's name, or inside an argument."""
+        return Wanted(spellings(facet("word", text), self.keyring), "", self.secret)
+
     def fact(self, kind: str, text: str) -> Wanted:
         return Wanted(spellings(facet(kind, text), self.keyring))
 
 
 def _secret_paths(names: Iterable[str]) -> str:
-    """For `Wanted.secret`, from names and globs. Every database reads it as Python does."""
+    """A regular expression for `Wanted.secret`, made from names and globs. Every database reads it as Python does."""
     globs = {"*": "[^.]*", "?": "[^.]"}
     patterns = (
         re.sub(

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import datetime
 
-from celery_retrykit.stores.failures import Group, Row, RowFilter, Status, grouped
+from celery_retrykit.stores.failures import Group, Row, RowFilter, Status, grouped, tallied
+from celery_retrykit.stores.outlines import Tally
 
 
 class MemoryFailures:
@@ -39,6 +40,9 @@ class MemoryFailures:
     def failed_causes(self, environment: str | None) -> list[Group]:
         return self.groups(RowFilter(statuses=(Status.FAILED,), environment=environment), False)
 
+    def tally(self, workflow: str) -> list[Tally]:
+        return tallied(self.find(RowFilter(workflow=workflow)))
+
     def newest(self, where: RowFilter) -> Row | None:
         return next(self.find(where), None)
 
@@ -59,9 +63,6 @@ class MemoryFailures:
 
     def unindexed(self) -> Iterator[list[str]]:
         yield [row.job_id for row in list(self._rows.values()) if row.part is None]
-
-    def sweep_index(self) -> Iterator[int]:
-        yield 0
 
     def after_commit(self, action: Callable[[], object]) -> None:
         action()

@@ -1,61 +1,56 @@
-"""The parking store, where long waits are spent, and the short-lived counters kept beside it."""
+"""The parking store, where long waits are spent."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 from uuid import uuid4
 
 from celery_retrykit.stores.index import About
+from celery_retrykit.stores.waits import Wait
 
-PARKED_FORMAT = 1
-#: The wait of a paused job: a hundred years.
-FOR_GOOD = 100 * 365 * 86400.0
+#: Format 2 has the kind of the wait, and lists each held job under its holder.
+PARKED_FORMAT = 2
 #: A lease takes no more than this, unless one message alone is larger.
 LEASE_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Parked:
+class Parked(Wait):
+    """A job and its wait. The store sets `due` by its own clock."""
+
     #: One for each job and generation, so duplicates of a job merge here.
     key: str
     task_id: str
     task_name: str
-    why: str
-    #: Eight hex digits that stand for the job's queue. Empty for a job that the first release parked.
+    #: Eight hex digits that stand for the job's queue. A job that version 0.1 parked has none.
     lane: str = ""
+    #: The store sets it.
+    environment: str = ""
     #: Empty in listings.
     message: bytes = field(default=b"", repr=False)
-    #: Seconds since the epoch, set by the store.
-    due: float = 0.0
     #: For a message in the outbox: when the broker should have had it.
     unsent_since: float | None = None
-    #: When it was parked. The first two releases do not say.
+    #: When it was parked. Version 0.1 did not store that.
     since: float | None = None
-    #: The id of the guard in whose queue it stands.
-    guard: str = ""
-    #: Whose it is. The store sets it.
-    environment: str = ""
-    #: In listings: its guard has woken it.
+    #: In listings: its guard or its pause has woken it.
     is_released: bool = False
     #: None until the job is indexed, and for a leased one.
     about: About | None = field(default=None, repr=False)
     #: Differs each time that the key is parked, so that a slow dispatcher cannot remove the next wait.
     token: str = field(default_factory=lambda: uuid4().hex, repr=False)
 
-    @property
-    def is_for_good(self) -> bool:
-        return self.due > time.time() + FOR_GOOD / 2
 
-
-class ParkingStore(Protocol):
-    """A leased job is hidden from others until it is removed or released, or its lease ends."""
+class ParkingQueue(Protocol):
+    """Keeping jobs until they are due. A leased job is hidden until it is removed or released, or its lease ends."""
 
     def ping(self) -> None:
         """Return once the store answers."""
 
     def park(self, job: Parked, wait: float) -> None:
         """Keep `job` for `wait` seconds, in place of any with its key."""
+
+    def park_all(self, jobs: Sequence[Parked]) -> None:
+        """Keep each until its own `due`."""
 
     def lease(self, limit: int, seconds: float, most_bytes: int = LEASE_BYTES) -> list[Parked]:
         """Lease up to `limit` due jobs, but none of another environment.
@@ -65,19 +60,29 @@ class ParkingStore(Protocol):
     def rest(self, poll: float) -> float:
         """After a lease that found nothing: the seconds until one may find more, and at most `poll`."""
 
-    def paused(self, count: bool = True) -> dict[str, int]:
-        """By lane, how many jobs are parked for good. Without `count`, any number but zero may stand for it."""
-
-    def first_paused(self, lane: str, limit: int) -> list[str]:
-        """Their keys, in the order of their due times."""
-
     def claim(self, key: str, seconds: float) -> Parked | None:
         """Lease one job, due or not, unless someone holds its lease. Its `due` is as it was before."""
 
     def release(self, jobs: Sequence[Parked], wait: float) -> None:
-        """Give leased jobs back, due in `wait` seconds."""
+        """Give leased jobs back, due in `wait` seconds. One that was held keeps its place."""
 
     def remove(self, jobs: Sequence[Parked]) -> None: ...
+
+    def holders(self, prefix: str) -> list[str]:
+        """The ids with this prefix of the guards and pauses that hold a job."""
+
+    def first_held(self, holder: str, limit: int) -> dict[str, float]:
+        """The keys of its first jobs, in order, with their places."""
+
+    def wake(self, waits: Mapping[str, float]) -> None:
+        """End the holds of the jobs with these keys, and make each due in so many seconds."""
+
+    def convert_format_1(self, pause_holder: Callable[[str, str], str]) -> bool:
+        """Convert some of those jobs, or return False. `pause_holder` takes a paused job's lane and environment."""
+
+
+class ParkedSearch(Protocol):
+    """Listing and finding parked jobs."""
 
     def keys(self, prefix: str) -> list[str]: ...
 
@@ -85,6 +90,11 @@ class ParkingStore(Protocol):
         """The jobs that nobody has leased, soonest first, without their messages."""
 
     def count(self) -> int: ...
+
+    def intact(self, keys: Sequence[str]) -> set[str]:
+        """Those of which the store has all that it needs, leased or not."""
+
+    def count_held(self, holder: str | None = None) -> int: ...
 
     def peek(self, key: str) -> Parked | None:
         """One job that nobody has leased, with its message."""
@@ -107,33 +117,18 @@ class ParkingStore(Protocol):
         It may leave out those that were parked fewer seconds ago, as is one that passes through the outbox.
         """
 
-    def sweep_index(self) -> Iterator[int]:
-        """Remove the terms of jobs that are gone, a few at each step."""
+
+class ParkingStore(ParkingQueue, ParkedSearch, Protocol):
+    """Redis, or the database."""
 
 
-class Outbox(Protocol):
-    """Parked jobs that their sender means to publish itself, in the store that joins its transaction."""
+class ParkingTable(ParkingStore, Protocol):
+    """The database's, which may be a copy."""
 
-    def hand_over(self, jobs: Sequence[Parked], publish: Callable[[], int]) -> None:
-        """Remove as many of the first jobs as `publish` says it sent. It is not called if a dispatcher has any."""
+    def hold_back(self, before: float) -> None:
+        """From now on, this process leases no job that was parked before this time. Zero ends that."""
 
-    def unsent(self) -> tuple[int, float | None]:
-        """How many there are, and since when the oldest is."""
+    def count_older(self, before: float) -> int: ...
 
-
-class Counters(Protocol):
-    """Counters that expire: of revocations, of starts, and of heartbeats."""
-
-    def bump(self, key: str, ttl: float) -> int:
-        """Add one, keep the counter for `ttl` seconds from now, and return the count."""
-
-    def claim(self, key: str, count: int, ttl: float, force: bool) -> int | None:
-        """Set a counter that is absent, or any with `force`. Otherwise return its count."""
-
-    def put(self, keys: Sequence[str], count: int, ttl: float) -> None: ...
-
-    def read(self, key: str) -> int | None: ...
-
-    def present(self, keys: Sequence[str]) -> set[str]: ...
-
-    def clear(self, *keys: str) -> None: ...
+    def lease_older(self, before: float, limit: int, seconds: float) -> list[Parked]:
+        """Those that are held back, due or not."""

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from celery_retrykit.capture import digest
 from celery_retrykit.stores.sealing import Keyring
 
-#: Starts the lane of the jobs that a pause holds.
-PAUSED_LANES = "fff"
+
+def suffix_of(environment: str) -> str:
+    return f":{digest(environment)[:8]}" if environment else ""
 
 
 @dataclass(frozen=True)
@@ -16,21 +17,21 @@ class Scope:
     environment: str = ""
 
     def is_foreign(self, environment: str | None) -> bool:
-        """What was stored without a name belongs to all."""
+        """Whether this is another environment. What was stored with no environment belongs to all of them."""
         return bool(environment) and environment != self.environment
 
     @property
     def suffix(self) -> str:
         """Keeps a name apart from the same name in other environments."""
-        return f":{digest(self.environment)[:8]}" if self.environment else ""
+        return suffix_of(self.environment)
+
+    def owns_name(self, name: str) -> bool:
+        """Whether a name with no colon of its own has this environment's suffix, or none."""
+        return name.partition(":")[2] in ("", self.suffix[1:])
 
     def lane(self, lane: str) -> str:
         """A queue's lane here, so that no job waits in it behind those of another environment."""
-        return (
-            digest(lane, self.environment)[:8]
-            if self.environment and lane and not lane.startswith(PAUSED_LANES)
-            else lane
-        )
+        return digest(lane, self.environment)[:8] if self.environment and lane else lane
 
 
 #: With no keys and no name.

@@ -45,7 +45,7 @@ class Keyring:
     def __init__(self, secrets: Sequence[str] = ()) -> None:
         self._keys = {key.id: key for key in map(_Key, secrets)}
         self._first = next(iter(self._keys.values()), None)
-        #: That of the key which encrypts.
+        #: The id of the key that encrypts.
         self.id = self._first.id if self._first else None
 
     def __bool__(self) -> bool:
@@ -79,7 +79,7 @@ class Keyring:
         return token[0]
 
     def spellings(self, text: str) -> list[str]:
-        """Each form in which a text that was sealed alike may be stored."""
+        """Each form in which a text that was sealed with `is_alike` may be stored."""
         return [text, *(key.seal(text, True) for key in self._keys.values() if text)]
 
     def hashes(self) -> list[Callable[[str], str]]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
-from celery_retrykit.stores.redis_client import Client
+from celery_retrykit.stores.redis.client import Client
 
 TREND_FORMAT = 1
 KEPT_HOURS = 31 * 24
@@ -15,19 +15,41 @@ GIVE_UP, RETRY = 0, 1
 LAST_ATTEMPT = 20
 
 
+class Event(NamedTuple):
+    #: Since the epoch.
+    minute: int
+    task: str
+    kind: int
+    #: For a give-up that has a row, the row's fingerprint.
+    cause: str = ""
+
+
 class Point(NamedTuple):
+    """What a stored trend counts: the events of one hour."""
+
     #: Since the epoch.
     hour: int
     task: str
     kind: int
 
 
+def this_minute() -> int:
+    return int(time.time() // 60)
+
+
 def this_hour() -> int:
-    return int(time.time() // 3600)
+    return this_minute() // 60
+
+
+def points_of(events: Mapping[Event, int]) -> Counter[Point]:
+    points: Counter[Point] = Counter()
+    for event, count in events.items():
+        points[Point(event.minute // 60, event.task, event.kind)] += count
+    return points
 
 
 class Trends(Protocol):
-    def add(self, counts: Mapping[Point, int]) -> None:
+    def add(self, events: Mapping[Event, int]) -> None:
         """All of them, or none."""
 
     def by_task(self, since: int) -> Counter[tuple[str, int]]:
@@ -43,9 +65,9 @@ class RedisTrends:
     def __init__(self, client: Client, prefix: str) -> None:
         self.client, self.prefix = client, f"{prefix}:trends:{TREND_FORMAT}:"
 
-    def add(self, counts: Mapping[Point, int]) -> None:
+    def add(self, events: Mapping[Event, int]) -> None:
         pipeline = self.client.pipeline()
-        for (hour, task, kind), count in counts.items():
+        for (hour, task, kind), count in points_of(events).items():
             key = f"{self.prefix}{hour}"
             pipeline.hincrby(key, f"{kind} {task}", count).expireat(key, (hour + KEPT_HOURS) * 3600)
         pipeline.execute()

@@ -12,6 +12,7 @@ from celery_retrykit.execution.run import active_run
 from celery_retrykit.jobs.signatures import is_retry_task
 from celery_retrykit.messages.header import HEADER, first_header
 from celery_retrykit.policy.registry import PolicyLike
+from celery_retrykit.sending.transactions import transactions
 from celery_retrykit.task import eager, manual_retry
 from celery_retrykit.task.options import HANDLERS, refuse_conflicts
 from celery_retrykit.task.protection import MaxRetries, install, intercept_calls
@@ -82,9 +83,7 @@ class RetryTask(Task):  # type: ignore[misc]
         return sends.on_commit(self, self._apply_async_later, self.apply_async, args, kwargs)
 
     def _apply_async_later(self, *args: Any, **kwargs: Any) -> None:
-        from django.db import transaction
-
-        transaction.on_commit(functools.partial(self.apply_async, *args, **kwargs))
+        transactions().after_commit(functools.partial(self.apply_async, *args, **kwargs), ["default"])
 
 
 def _identify_job(

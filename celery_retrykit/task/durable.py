@@ -11,20 +11,22 @@ from uuid import uuid4
 from celery import shared_task
 from celery.exceptions import Retry
 
-from celery_retrykit.caller.transactions import after_commit, savepoints
 from celery_retrykit.execution.job import Job, Mode
 from celery_retrykit.execution.local import run_locally
+from celery_retrykit.execution.local_progress import LocalProgress
 from celery_retrykit.execution.outcomes import GaveUp, LeftToCelery
 from celery_retrykit.execution.run import Run, active_run
-from celery_retrykit.jobs.sending import Outgoing
 from celery_retrykit.messages.compose import compose
-from celery_retrykit.messages.envelope import Envelope
+from celery_retrykit.messages.envelope import SCHEMA_HEADER, Envelope
 from celery_retrykit.messages.header import HEADER, first_header
 from celery_retrykit.messages.publisher import announce
 from celery_retrykit.policy.errors import blame
 from celery_retrykit.policy.references import load
 from celery_retrykit.policy.registry import PolicyLike
 from celery_retrykit.runtime import Runtime, get_runtime
+from celery_retrykit.sending.message import OutgoingMessage
+from celery_retrykit.sending.transactions import transactions
+from celery_retrykit.stores.waits import WaitKind
 from celery_retrykit.task.base import RetryTask
 from celery_retrykit.task.durable_types import (
     DurableDecorator,
@@ -72,6 +74,8 @@ class Durable:
         inspect.signature(self.function).bind(*args, **kwargs)
         runtime, task_id = get_runtime(self.task.app), str(uuid4())
         headers = {HEADER: first_header(task_id)}
+        if schema := transactions().schema():
+            headers[SCHEMA_HEADER] = schema
         own_args = args
         if self.receives:
             cls = args[0] if self.receives == "class" else type(args[0])
@@ -85,7 +89,11 @@ class Durable:
         if self.first_sync_call:
             self._run_here(runtime, envelope, lambda: self.function(*args, **kwargs))
         else:
-            hand_off(runtime, self.task, Outgoing(envelope, 0, "outage", announce(envelope, trusted=True)))
+            hand_off(
+                runtime,
+                self.task,
+                OutgoingMessage(envelope, 0, WaitKind.OUTAGE, announce(envelope, trusted=True)),
+            )
 
     @functools.cached_property
     def owner(self) -> Any:
@@ -117,7 +125,8 @@ class Durable:
             guards={} if runtime.app.conf.task_always_eager else runtime.guards,
             send=functools.partial(hand_off, runtime, self.task),
             keeps_failures=False,
-            when_final=after_commit,
+            progress=LocalProgress(),
+            when_final=transactions().after_commit,
         )
         outcome = run_locally(Job.of(runtime, self.task, envelope, mode), call_task).outcome
         if isinstance(outcome, GaveUp):
@@ -145,7 +154,7 @@ class Durable:
         return (cls if self.receives == "class" else cls(),)
 
     def _transaction(self) -> AbstractContextManager[Any]:
-        return savepoints() if self.savepoint else nullcontext()
+        return transactions().savepoints() if self.savepoint else nullcontext()
 
 
 def _refuse_unreachable(target: Any) -> None:

@@ -1,6 +1,6 @@
 """Eager mode: the local runner, with Celery's own `apply` making each call of the task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,9 +11,11 @@ from celery.app.task import Context
 from celery.result import EagerResult
 from kombu.exceptions import EncodeError
 
+from celery_retrykit.execution import coroutines
 from celery_retrykit.execution.cover import cover_of, is_protected
 from celery_retrykit.execution.job import Arguments, Job, Mode
 from celery_retrykit.execution.local import LocalEnd, run_locally
+from celery_retrykit.execution.local_progress import LocalProgress
 from celery_retrykit.execution.outcomes import CeleryFailed, GaveUp
 from celery_retrykit.execution.run import Run, active_run
 from celery_retrykit.guards.kinds import KINDS
@@ -21,6 +23,8 @@ from celery_retrykit.messages.compose import compose
 from celery_retrykit.messages.envelope import Envelope
 from celery_retrykit.messages.header import HEADER
 from celery_retrykit.runtime import Runtime, get_runtime
+from celery_retrykit.sending.transactions import transactions
+from celery_retrykit.stores.progress import Entry
 from celery_retrykit.task.protection import adopt
 
 #: A job whose policy sets no limit gives up after this many attempts.
@@ -28,6 +32,16 @@ MOST_ATTEMPTS = 1000
 
 #: Celery's own `Task.apply`, bound to the task.
 ApplyOnce = Callable[..., EagerResult]
+
+
+class UnderTheFixture:
+    """While a test has the `retrykit` fixture and the database, a job that gives up gets its row, as on a worker."""
+
+    is_on = False
+
+    @classmethod
+    def keeps_rows(cls, runtime: Runtime) -> bool:
+        return cls.is_on and runtime.database is not None and runtime.database.can_be_written_by_a_test()
 
 
 def apply(
@@ -41,7 +55,8 @@ def apply(
 ) -> EagerResult:
     """A plain task that has no policy is left to Celery, so that PROTECT changes nothing in a project's tests."""
     run = active_run.get()
-    if cover_of(task).is_as_stock or (run and run.job.task.name == task.name and not run.executor.has_begun):
+    is_left_alone = cover_of(task).is_as_stock and not UnderTheFixture.keeps_rows(get_runtime(task.app))
+    if is_left_alone or (run and run.job.task.name == task.name and not run.executor.has_begun):
         return apply_once(args, kwargs, *positional, **options)
     options = (
         dict(zip(("link", "link_error", "task_id", "retries", "throw"), positional, strict=False)) | options
@@ -60,19 +75,22 @@ def replay(runtime: Runtime, task: Task, envelope: Envelope) -> None:
     options = {"link": embed.get("callbacks"), "link_error": embed.get("errbacks")}
     options["headers"] = Context(envelope.headers).headers  # those that are not Celery's own
     if is_protected(task):
-        job = Job.of(runtime, task, envelope, _mode(runtime))
+        job = Job.of(runtime, task, envelope, _mode(runtime, _stored_entries(runtime, envelope)))
         run_eagerly(job, partial(Task.apply, task), options, (args, kwargs), _most_attempts(job))
     else:
         task.apply(args, kwargs, task_id=envelope.task_id, throw=False, **options)
 
 
-def new_job(runtime: Runtime, task: Task, given: Arguments, options: dict[str, Any]) -> Job:
+def new_job(
+    runtime: Runtime, task: Task, given: Arguments, options: dict[str, Any], entries: Iterable[Entry] = ()
+) -> Job:
+    mode = _mode(runtime, entries)
     task_id = options.pop("task_id", None) or str(uuid4())
     try:
-        return Job.of(runtime, task, compose(task, task_id, *given, **options), _mode(runtime))
+        return Job.of(runtime, task, compose(task, task_id, *given, **options), mode)
     except EncodeError:
         bare = compose(task, task_id, (), {}, **options | {"link": None, "link_error": None})
-        return replace(Job.of(runtime, task, replace(bare, body=b""), _mode(runtime)), unencoded=given)
+        return replace(Job.of(runtime, task, replace(bare, body=b""), mode), unencoded=given)
 
 
 def run_eagerly(
@@ -101,11 +119,27 @@ def run_eagerly(
             CeleryFailed(result.result) if result.failed() and not isinstance(run.outcome, GaveUp) else None
         )
 
-    return run_locally(job, call_task, most_attempts), result
+    run_all = partial(run_locally, job, call_task, most_attempts)
+    # The whole job leaves the caller's event loop, in which Django would refuse to write its row.
+    end = coroutines.off_the_loop(run_all) if coroutines.is_async(job.task) else run_all()
+    return end, result
 
 
-def _mode(runtime: Runtime) -> Mode:
-    return Mode(guards={g.kind: runtime.local_guards[g.kind] for g in KINDS if g.applies_eagerly}, send=None)
+def _stored_entries(runtime: Runtime, envelope: Envelope) -> list[Entry]:
+    header = envelope.header()
+    return (
+        runtime.progress.read(header.identity)
+        if runtime.progress and (header.saved or header.is_behind)
+        else []
+    )
+
+
+def _mode(runtime: Runtime, entries: Iterable[Entry] = ()) -> Mode:
+    return Mode(
+        guards={g.kind: runtime.local_guards[g.kind] for g in KINDS if g.applies_eagerly},
+        send=None,
+        progress=LocalProgress(entries, transactions().will_commit()),
+    )
 
 
 def _most_attempts(job: Job) -> int | None:

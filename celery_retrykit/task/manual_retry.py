@@ -53,20 +53,19 @@ def _ask(
     """Note the request, and return the exception that ends the body. With no attempt left, raise instead."""
     asked = RetryLater(_delay(run.job, eta, countdown))
     asked.max_attempts = None if max_retries is None else max(max_retries + 1, 1)
-    exc = (
-        exc.exc if isinstance(exc, Retry) else exc
-    )  # a catch-all has caught the first request, and asks again
+    # A catch-all has caught the first request, and asks again.
+    exc = exc.exc if isinstance(exc, Retry) else exc
     error = exc if isinstance(exc, BaseException) else None
     if exc is not None and error is None:  # Celery takes anything else for a note on the retry
         asked.note = str(exc)
     executor, is_retrying = run.executor, isinstance(run.outcome, Retrying)
-    attempt, limit = executor.context.attempt, asked.max_attempts or run.job.policy.max_attempts
-    if not is_retrying and limit is not None and attempt >= limit:
-        # Raised from here, since code that follows Celery's docs catches it around the call.
+    context, limit = executor.context, asked.max_attempts or run.job.policy.max_attempts
+    if not is_retrying and limit is not None and context.counted_attempts >= limit:
+        # This is raised from `retry()` itself, since code that follows Celery's docs catches it around that call.
         error = error or MaxRetriesExceededError(
-            f"no attempt is left after {attempt}" + (f": {asked.note}" if asked.note else "")
+            f"no attempt is left after {context.attempt}" + (f": {asked.note}" if asked.note else "")
         )
-        executor.ask_for_retry(AskedRetry(Failure(error, final=Reason.EXHAUSTED)))
+        executor.ask_for_retry(AskedRetry(Failure(error, asked, final=Reason.EXHAUSTED)))
         raise error
 
     handled: Any = sys.exception()

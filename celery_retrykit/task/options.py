@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from difflib import get_close_matches
+from functools import cache
 
 from celery import Task
 
@@ -48,12 +49,13 @@ def _refuse_stray_options(cls: type[Task], owner: str) -> None:
             raise PolicyError(
                 f"this is a field of the policy. Write policy={{{name!r}: {brief(value)}}}.", name, owner
             )
-        if (
-            "__wrapped__" in vars(cls)
-            and name != "policy"
-            and get_close_matches(name, ["policy"], cutoff=0.85)
-        ):
+        if "__wrapped__" in vars(cls) and _is_a_misspelled_policy(name):
             raise PolicyError("unknown option. Did you mean 'policy'?", name, owner)
+
+
+@cache
+def _is_a_misspelled_policy(name: str) -> bool:
+    return name != "policy" and bool(get_close_matches(name, ["policy"], cutoff=0.85))
 
 
 def check_handler(task: Task, name: str) -> None:

@@ -44,24 +44,36 @@ def _worker_starts(sender: Any, **_: Any) -> None:
 
 @cache
 def _let_policies_in() -> None:
-    """On Celery's own class, so that a task's overrides of these stay in force, whenever it is registered."""
+    """Wrap the methods of Celery's own Task class. A task that overrides them keeps its overrides."""
     _wrap("retry", manual_retry.retry)
-    _wrap("apply", eager.apply)
+    let_eager_calls_in()
     _wrap(
         "__call__", lambda task, call, /, *args, **kwargs: call_directly(task, partial(call, *args, **kwargs))
     )
 
 
-def _wrap(name: str, by_policy: Callable[..., Any]) -> None:
-    def around(task: Task, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return (
-            by_policy(task, own, *args, **kwargs) if _is_plain_with_a_policy(task) else own(*args, **kwargs)
-        )
-
-    wrap(Task, name, around)
+@cache
+def let_eager_calls_in() -> None:
+    _wrap("apply", eager.apply, _runs_eagerly_as_a_job)
 
 
 def _is_plain_with_a_policy(task: Task) -> bool:
-    with suppress(PolicyError):
-        return (cover := cover_of(task)).is_plain and cover.has_policy
-    return False
+    return (cover := cover_of(task)).is_plain and cover.has_policy
+
+
+def _runs_eagerly_as_a_job(task: Task) -> bool:
+    cover = cover_of(task)
+    return cover.is_plain and (cover.has_policy or (eager.UnderTheFixture.is_on and cover.is_protected))
+
+
+def _wrap(
+    name: str, ours: Callable[..., Any], applies_to: Callable[[Task], bool] = _is_plain_with_a_policy
+) -> None:
+    def around(task: Task, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            is_ours = applies_to(task)
+        except PolicyError:
+            is_ours = False
+        return ours(task, own, *args, **kwargs) if is_ours else own(*args, **kwargs)
+
+    wrap(Task, name, around)

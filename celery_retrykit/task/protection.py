@@ -1,10 +1,11 @@
 """How a call of a protected task reaches the run that waits for it."""
 
+import asyncio
 import functools
 import inspect
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 from weakref import WeakSet
 
@@ -32,10 +33,9 @@ class MaxRetries:
         if task is None or not (cover := cover_of(task)).has_policy:
             return self.own
         context = active_context.get()  # it has any override
-        policy = (
-            context.policy if context and context.task_name == task.name and context.task_id else cover.policy
-        )
-        return (policy.max_attempts or math.inf) - 1
+        if context and context.task_name == task.name and context.task_id:
+            return context.forgiven + (context.policy.max_attempts or math.inf) - 1
+        return (cover.policy.max_attempts or math.inf) - 1
 
 
 def protected_tasks(app: Celery) -> list[Task]:
@@ -59,13 +59,15 @@ def adopt(task: Task) -> bool:
     cls, cover = task.__class__, cover_of(task)
     if cover.has_policy and (cover.is_plain or options_of(cls)):
         _set_options_aside(task)
+    elif not cover.is_plain:
+        _await_inside_autoretry(task)
     is_new = cls not in _intercepted
     intercept_calls(cls)
     return is_new
 
 
 def _set_options_aside(task: Task) -> None:
-    """For as long as settings give the task a policy. Celery puts `autoretry_for` around `run`, as a wrapper."""
+    """Turn Celery's retry options off while settings give the task a policy. `autoretry_for` is a wrapper on `run`."""
     if not isinstance(inspect.getattr_static(task.__class__, "max_retries"), MaxRetries):
         task.__class__.max_retries = MaxRetries(task.max_retries)
     if (bare := getattr(task, "_orig_run", None)) is None or hasattr(wrapped := task.run, "follows_policy"):
@@ -79,12 +81,27 @@ def _set_options_aside(task: Task) -> None:
     task.run = run
 
 
+def _await_inside_autoretry(task: Task) -> None:
+    """Celery's `autoretry_for` wrapper must see the errors of an async body, and it calls `_orig_run`."""
+    if not inspect.iscoroutinefunction(body := getattr(task, "_orig_run", None)):
+        return
+
+    @functools.wraps(body)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        run, coroutine = active_run.get(), body(*args, **kwargs)
+        is_attempt = run and run.job.task.name == task.name and asyncio._get_running_loop() is None
+        return run.executor.awaited(coroutine) if run and is_attempt else coroutine
+
+    call.async_body = body  # type: ignore[attr-defined]
+    task._orig_run = call
+
+
 def intercept_calls(cls: type[Task]) -> None:
     """Make the outermost `__call__` of the class the attempt of the run that is waiting for it.
 
     A mixin's `__call__` thus runs inside the attempt. Around it, the mixin's transaction would roll the row back.
     """
-    # Once for each class, so that what Sentry has put around it since stays outside, and sees only the outcome.
+    # A class is wrapped only once. A wrapper that Sentry adds later then stays outside, and sees only the outcome.
     if cls in _intercepted:
         return
     _intercepted.add(cls)
@@ -100,11 +117,11 @@ def intercept_calls(cls: type[Task]) -> None:
         try:
             return run.tell_celery(run.attempt(body))
         except Retry as signal:
-            # Celery formats and copies every frame, and those between here and the signal say nothing.
+            # Celery formats and copies every frame of a traceback, and these frames are of no use to a reader.
             signal.__traceback__ = None
             raise
 
-    # It names itself, since a decorator around it would copy a plain flag.
+    # The attribute points to the function itself, since a decorator around it would copy a plain flag.
     attempt.is_an_attempt = cls.__call__ = attempt  # type: ignore[attr-defined]
 
 
@@ -112,8 +129,18 @@ def call_directly(task: Task, body: Callable[[], Any]) -> Any:
     """One attempt with no policy, in which `current_context()` still works."""
     if active_context.get() is not None:
         return body()
-    token = active_context.set(RetryContext(_ONCE, task.name, time.time()))
+    context = RetryContext(_ONCE, task.name, time.time())
+    token = active_context.set(context)
     try:
-        return body()
+        result = body()
+    finally:
+        active_context.reset(token)
+    return _await_in(context, result) if inspect.iscoroutine(result) else result
+
+
+async def _await_in(context: RetryContext, body: Coroutine[Any, Any, Any]) -> Any:
+    token = active_context.set(context)
+    try:
+        return await body
     finally:
         active_context.reset(token)

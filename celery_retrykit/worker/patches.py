@@ -12,6 +12,7 @@ from typing import Any
 import celery
 import kombu
 
+from celery_retrykit.jobs.chord_counts import counting_class
 from celery_retrykit.log import error_line
 from celery_retrykit.policy.errors import PolicyError, brief, suggest
 from celery_retrykit.runtime import Runtime, get_runtime
@@ -53,28 +54,29 @@ PATCHES = (
     ),
     Patch(
         "first-eta",
-        "first_eta",
+        "receiving.first_eta",
         "Parks a protected task's message if its ETA is far off, because Celery would keep it in memory",
         "such a job waits in a worker's memory, and on RabbitMQ can outlast the consumer timeout",
         lambda runtime: bool(runtime.parking),
     ),
     Patch(
         "redis-fetch",
-        "redis_fetch",
+        "redis.fetch",
         "Takes each message with a script, because kombu's BRPOP has it in the worker's memory alone for a moment",
-        "a worker that dies as it fetches loses that job",
+        "a worker that dies as it fetches loses that job, and its others wait for the visibility timeout",
         lambda runtime: runtime.broker.emulates_acks,
     ),
     Patch(
         "redis-acks",
-        "redis_acks",
+        "redis.acks",
         "Keeps a live worker's messages hidden, and outlives a Redis that is down or full, which kombu does not",
-        "a run that outlasts the visibility timeout is repeated, and a worker can exit when Redis stops or is full",
+        "a long run is repeated and a killed worker's jobs wait, both by the visibility timeout, and a worker can "
+        "exit when Redis stops or is full",
         lambda runtime: runtime.broker.emulates_acks,
     ),
     Patch(
         "redis-client",
-        "redis_client",
+        "redis.client",
         "Keeps one Redis client for each channel, and pushes a backlog at once; kombu makes one for each command",
         "each retry and each acknowledgement costs more CPU, and a backlog is sent more slowly",
         lambda runtime: runtime.broker.is_redis,
@@ -87,8 +89,15 @@ PATCHES = (
         lambda runtime: runtime.broker.name == "sqs",
     ),
     Patch(
+        "dead-connections",
+        "dead_connections",
+        "Gives the main loop's connections to the broker a timeout, because kombu waits for an answer for ever",
+        "a worker whose connection is half-open can stand still until it is restarted",
+        lambda runtime: runtime.broker.name in ("redis", "amqp"),
+    ),
+    Patch(
         "unknown-messages",
-        "unknown_messages",
+        "receiving.unknown_messages",
         "Replaces five handlers of the consumer, because they drop a message that no task can take",
         "an unknown task's message, or an undecodable one, gets no row",
         lambda runtime: runtime.failures is not None,
@@ -101,31 +110,38 @@ PATCHES = (
     ),
     Patch(
         "nested-chords",
-        "nested_chords",
+        "workflows.nested_chords",
         "Wraps the backend's failing of a chord, because Celery does not tell the chord around it",
         "a chord waits for ever once a chord inside it has failed",
     ),
     Patch(
+        "chords",
+        "workflows.chords",
+        "Keeps a record of each chord beside the backend's count, because Celery forgets a chord or fails it for good",
+        "a chord is lost once its keys expire, and a requeue completes only one that `hold_chord` has held",
+        lambda runtime: bool(runtime.chords and counting_class(runtime.app.backend)),
+    ),
+    Patch(
         "pool-flush",
-        "running_jobs",
-        "Wraps two methods of the prefork pool, because Celery forgets jobs that its children have",
+        "prefork.running_jobs",
+        "Wraps three methods of the prefork pool, because Celery forgets jobs that its children have",
         "a shutdown, a lost connection or two children that exit at once can make a job run twice",
     ),
     Patch(
         "child-sigterm",
-        "sigterm",
+        "prefork.sigterm",
         "Lets a child finish a protected job when SIGTERM goes to the whole worker, because billiard would exit",
         "such a signal cuts the job short, and it runs again",
     ),
     Patch(
         "retry-info",
-        "retry_info",
+        "runs.retry_info",
         "Leaves Celery's own frames out of the traceback of a retry, because copying them is a third of its cost",
         "each retry costs more CPU",
     ),
     Patch(
         "gc-freeze",
-        "memory",
+        "prefork.memory",
         "Calls gc.freeze() before the first fork, because a full collection unshares the imported modules",
         "each prefork process grows by about 20 MiB once jobs fail",
     ),

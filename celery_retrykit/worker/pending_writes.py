@@ -1,5 +1,6 @@
-"""Writes that the worker's main process owes, kept and tried again until they succeed."""
+"""Writes of the worker's main process that have failed. They are kept, and tried again until they succeed."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -8,7 +9,6 @@ from typing import Any
 
 from celery_retrykit.log import warn_rarely
 from celery_retrykit.runtime import Runtime
-from celery_retrykit.ticker import Ticker
 
 _RETRY_AFTER = 1.0
 _IDLE = 60.0
@@ -28,7 +28,7 @@ class PendingWrite:
 class PendingWrites:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        self.ticker = Ticker(runtime, {"owed writes": self._tick})
+        self._trying = threading.Lock()
         self._writes: deque[PendingWrite] = deque()
 
     def run(self, pending: PendingWrite) -> None:
@@ -41,12 +41,24 @@ class PendingWrites:
     def keep(self, pending: PendingWrite, delay: float = 0.0) -> None:
         pending.due = time.monotonic() + delay
         self._writes.append(pending)
-        self.ticker.wake()
+        self.runtime.wake(self)
 
     def messages(self) -> list[Any]:
         return [pending.message for pending in self._writes.copy() if pending.message is not None]
 
-    def _tick(self) -> float:
+    def try_all(self) -> None:
+        """At shutdown. What fails now is left to the broker, or to the job's start mark."""
+        if not self._trying.locked():  # or else the duty's thread hangs in a write
+            for pending in self._writes.copy():
+                pending.due = 0
+            self.try_due()
+
+    def try_due(self) -> float:
+        """A duty."""
+        with self._trying:
+            return self._try_due()
+
+    def _try_due(self) -> float:
         for pending in self._writes.copy():
             if pending.due > time.monotonic():
                 continue

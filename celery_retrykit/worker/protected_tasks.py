@@ -1,5 +1,6 @@
 """The patch "protected-tasks": gives each protected task our tracer and Request, whatever its base class."""
 
+from functools import partial
 from typing import Any
 
 from celery import Celery, Task, current_app
@@ -12,12 +13,16 @@ from kombu import Queue
 from celery_retrykit.execution.cover import is_protected
 from celery_retrykit.settings import get_settings
 from celery_retrykit.task.protection import adopt, protected_tasks
-from celery_retrykit.worker.deliveries import note_queues
 from celery_retrykit.worker.host import Worker
-from celery_retrykit.worker.once import Marks
+from celery_retrykit.worker.prefork import go_ahead
 from celery_retrykit.worker.probing import Moved, has, uses
-from celery_retrykit.worker.strategy import Strategy, add_other_names
-from celery_retrykit.worker.tracer import Tracer
+from celery_retrykit.worker.receiving import delivery_limit
+from celery_retrykit.worker.receiving.deliveries import note_queues
+from celery_retrykit.worker.requests import settling
+from celery_retrykit.worker.requests.own_marks import OwnMarks
+from celery_retrykit.worker.requests.strategy import Strategy, add_other_names
+from celery_retrykit.worker.runs.tracer import Tracer
+from celery_retrykit.worker.workflows import maps
 
 
 def probe() -> None:
@@ -32,11 +37,11 @@ def probe() -> None:
     uses(request.Request, "revoked", "maybe_expire")
     uses(request.Request, "cancel", "_announce_cancelled")
     uses(request.Request, "_announce_cancelled", "_already_cancelled")
-    has(request.Request, "_context", "on_timeout", "on_retry")
+    has(request.Request, "_context", "on_timeout")
     uses(Queue, "consume", "basic_consume", "queue", "callback")
     uses(request.Request, "_announce_revoked", "mark_as_revoked", "acknowledge")
     uses(request.Request, "on_accepted", "acks_late", "acknowledge")
-    uses(request, "create_request_cls", "acks_late")
+    uses(request, "create_request_cls", "acks_late", "execute_using_pool")
     uses(autoretry, "add_autoretry_behaviour", "_orig_run")
     uses(Celery, "send_task", "send_task_message")
     has(state, "task_reserved", "should_stop", "should_terminate", "task_ready", "REVOKE_EXPIRES")
@@ -46,7 +51,8 @@ def probe() -> None:
 
 def install(worker: Worker) -> None:
     """Celery makes each task's strategy and tracer anew when it connects, and so finds tasks that came late."""
-    app, consumer, marks = worker.runtime.app, worker.consumer, Marks(worker.runtime)
+    app, consumer, marks = worker.runtime.app, worker.consumer, OwnMarks(worker)
+    maps.install(worker)
     update_strategies = consumer.update_strategies
 
     def attach_and_update() -> None:
@@ -57,15 +63,20 @@ def install(worker: Worker) -> None:
         add_other_names(consumer.strategies, worker.runtime.settings.ALIASES, [task.name for task in tasks])
 
     _TracerSlot.hostname = consumer.hostname
+    go_ahead.prepare_worker(worker.number)
     _attach_tracers(app)  # before the pool forks
     consumer.update_strategies = attach_and_update
     worker.on_connect.append(note_queues)
+    worker.on_connect.append(lambda channel: settling.share_between_threads(channel, bool(consumer.hub)))
+    worker.on_connect.append(partial(delivery_limit.watch, worker))
     worker.on_eta.append(marks.has_seen_the_end)
-    worker.tickers.append(marks.ticker)
+    worker.marks = marks
     worker.on_shutdown.append(marks.close)
 
 
 def attach_in_child() -> None:
+    go_ahead.prepare_child()
+    maps.register_in_child()
     _attach_tracers(current_app)
 
 

@@ -7,11 +7,8 @@ from typing import Any
 
 from celery.utils.functional import maybe_list
 from celery.worker.control import Panel
-from celery.worker.state import REVOKE_EXPIRES
 
-from celery_retrykit.jobs import revocations
-from celery_retrykit.jobs.sending import drop
-from celery_retrykit.runtime import Runtime
+from celery_retrykit.waiting import cancelling
 from celery_retrykit.worker.host import Worker
 from celery_retrykit.worker.pending_writes import PendingWrite
 from celery_retrykit.worker.probing import Moved
@@ -38,17 +35,8 @@ def _reaching_parking(command: Callable[..., Any]) -> Callable[..., Any]:
     def revoke(state: Any, **arguments: Any) -> Any:
         if writes := getattr(state.consumer, "retrykit_writes", None):
             task_ids = [str(task_id) for task_id in maybe_list(arguments.get("task_id")) or ()]
-            writes.keep(PendingWrite(partial(_revoke, writes.runtime, task_ids)))
+            writes.keep(PendingWrite(partial(cancelling.revoke, writes.runtime, task_ids)))
         return command(state, **arguments)
 
     revoke.reaches_parking = True  # type: ignore[attr-defined]
     return revoke
-
-
-def _revoke(runtime: Runtime, task_ids: list[str]) -> None:
-    for task_id in task_ids:
-        revocations.remember(
-            runtime, task_id, REVOKE_EXPIRES
-        )  # first, so that a job which is parked meanwhile sees it
-        for store, job in revocations.claim_parked(runtime, task_id):
-            drop(runtime, store, job)

@@ -3,25 +3,28 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from celery.worker import state
 from kombu.transport import virtual
 
 from celery_retrykit.log import warn_rarely
-from celery_retrykit.messages.brokers.sqs import LONGEST_HIDDEN
-from celery_retrykit.ticker import Ticker
+from celery_retrykit.messages.brokers.sqs import LONGEST_HIDDEN, is_denial
 from celery_retrykit.worker.host import Worker
+from celery_retrykit.worker.prefork.running_jobs import running_requests
 from celery_retrykit.worker.probing import has, uses
-from celery_retrykit.worker.running_jobs import running_requests
 
 _HIDDEN = "retrykit_hidden"
-_EVERY = 0.5
 #: SQS takes no more in one request.
 _BATCH = 10
 #: In place of the queue's visibility timeout, if this worker may not read that. It is the default of SQS.
 _ASSUMED = 30
+#: A queue's timeout can be lowered at any moment, so it is not relied on. A message that is held for this long is
+#: hidden for a time that this worker names.
+_FIRST_RENEWAL = 0.25
+#: The shortest time that it names, and the seconds after which it reads a queue's timeout again.
+_SHORTEST, _READ_AGAIN = 3, 60.0
 
 
 @dataclass
@@ -30,7 +33,7 @@ class _Hidden:
     url: str
     receipt: str
     received: float
-    renewed: float
+    renew_at: float
 
 
 def probe() -> None:
@@ -43,16 +46,16 @@ def probe() -> None:
 
 
 def install(worker: Worker) -> None:
-    keeper = _Keeper(worker)
+    keeper = worker.hidden_messages = _Keeper(worker)
     worker.on_connect.append(keeper.adopt)
-    worker.tickers.append(Ticker(worker.runtime, {"held messages": keeper.tick}))
 
 
 class _Keeper:
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self.consuming: Any = None
-        self.timeout = cache(self._timeout)
+        #: By queue: its timeout, and when that was read.
+        self._timeouts: dict[str, tuple[int, float]] = {}
         #: With short timeouts, unlike the consumer's.
         self.connection = worker.runtime.broker.connection.clone()
 
@@ -65,15 +68,20 @@ class _Keeper:
 
         channel.basic_consume = basic_consume
 
-    def tick(self) -> float:
+    def renew(self) -> None:
+        """A duty."""
         now, due = time.monotonic(), dict[tuple[str, str], list[_Hidden]]()
         for hidden in self._held():
-            if now - hidden.renewed >= self.timeout(hidden.queue, hidden.url) / 3:
+            if now >= hidden.renew_at:
                 due.setdefault((hidden.queue, hidden.url), []).append(hidden)
         for (queue, url), messages in due.items():
-            for start in range(0, len(messages), _BATCH):
-                self._renew(queue, url, messages[start : start + _BATCH])
-        return _EVERY
+            try:
+                for start in range(0, len(messages), _BATCH):
+                    self._renew(queue, url, messages[start : start + _BATCH])
+            except Exception as error:  # the other queues may be well
+                warn_rarely(
+                    f"Cannot keep the messages of {queue!r} hidden, so their jobs may run twice", error
+                )
 
     def _held(self) -> list[_Hidden]:
         """Those of the channel, and those whose jobs go on from a channel that has died."""
@@ -89,7 +97,7 @@ class _Keeper:
         return list({hidden.receipt: hidden for hidden in found if hidden}.values())
 
     def _renew(self, queue: str, url: str, messages: list[_Hidden]) -> None:
-        now, timeout = time.monotonic(), self.timeout(queue, url)
+        now, timeout = time.monotonic(), self._timeout(queue, url)
         entries = [
             {"Id": str(number), "ReceiptHandle": hidden.receipt, "VisibilityTimeout": seconds}
             for number, hidden in enumerate(messages)
@@ -100,15 +108,20 @@ class _Keeper:
         answer = client.change_message_visibility_batch(QueueUrl=url, Entries=entries) if entries else {}
         again = {int(entry["Id"]) for entry in answer.get("Failed", ()) if not entry["SenderFault"]}
         for number, hidden in enumerate(messages):
-            hidden.renewed = hidden.renewed if number in again else now
+            hidden.renew_at = now if number in again else now + timeout / 3
 
     def _timeout(self, queue: str, url: str) -> int:
+        if queue not in self._timeouts or time.monotonic() - self._timeouts[queue][1] > _READ_AGAIN:
+            self._timeouts[queue] = max(self._read_timeout(queue, url), _SHORTEST), time.monotonic()
+        return self._timeouts[queue][0]
+
+    def _read_timeout(self, queue: str, url: str) -> int:
         """The queue's own. kombu's option only counts for a queue that it creates."""
         client = self.connection.default_channel.sqs(queue=queue)
         try:
             found = client.get_queue_attributes(QueueUrl=url, AttributeNames=["VisibilityTimeout"])
         except client.exceptions.ClientError as error:
-            if "AccessDenied" not in str(error):
+            if not is_denial(error):
                 raise
             warn_rarely(
                 f"Cannot read the visibility timeout of {queue!r}, so it is taken to be {_ASSUMED} s", error
@@ -122,5 +135,6 @@ def _deliver(callback: Callable[[Any], Any], queue: str, message: Any) -> Any:
     if raw := delivery.get("sqs_message"):
         # If the count was not fetched, any message may have come before.
         delivery["redelivered"] = raw.get("Attributes", {}).get("ApproximateReceiveCount") != "1"
-        setattr(message, _HIDDEN, _Hidden(queue, delivery["sqs_queue"], raw["ReceiptHandle"], now, now))
+        hidden = _Hidden(queue, delivery["sqs_queue"], raw["ReceiptHandle"], now, now + _FIRST_RENEWAL)
+        setattr(message, _HIDDEN, hidden)
     return callback(message)

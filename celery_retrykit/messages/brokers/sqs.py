@@ -2,17 +2,26 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from celery import Celery
 
-from celery_retrykit.messages.brokers.base import TIMEOUT, Broker, BrokerUnavailable, Publish, Unroutable
+from celery_retrykit.messages.brokers.base import (
+    TIMEOUT,
+    Broker,
+    BrokerUnavailable,
+    Publish,
+    QueueState,
+    Unroutable,
+)
 from celery_retrykit.messages.routes import Route, bound_queues
 
 #: SQS hides a message for no longer than this after it was received.
 LONGEST_HIDDEN = 12 * 3600.0
 _NO_QUEUE = ("AWS.SimpleQueueService.NonExistentQueue", "QueueDoesNotExist")
+#: In the errors that are about one queue: its access policy, or the key that encrypts it.
+_DENIALS = ("accessdenied", "kmsdisabled", "kmsnotfound", "kmsinvalid")
 #: The errors that are about one message, such as its size. Any other, from throttling to a stale token, is an outage.
 _REFUSALS = ("InvalidParameterValue", "InvalidMessageContents", "MissingParameter")
 _LEAST_RETENTION = 4 * 86400
@@ -20,8 +29,8 @@ _LEAST_RETENTION = 4 * 86400
 
 class SQS(Broker):
     is_tested = repeats = True
+    keeps_order, length_lags = False, 60.0
     default_visibility_timeout = 1800.0
-    patience = LONGEST_HIDDEN / 2  # its time in the prefetch counts too
 
     def __init__(self, app: Celery, connection: Any) -> None:
         super().__init__(app, connection)
@@ -48,7 +57,7 @@ class SQS(Broker):
             super().put(channel, route, publish, headers)
 
     def ping(self, channel: Any) -> None:
-        with _classified(channel, ""):
+        with suppress(Unroutable), _classified(channel, ""):  # a refusal is an answer
             if channel.predefined_queues:
                 name, queue = next(iter(channel.predefined_queues.items()))
                 channel.sqs(queue=name).get_queue_attributes(
@@ -57,13 +66,36 @@ class SQS(Broker):
             else:
                 channel.sqs().list_queues(QueueNamePrefix=channel.queue_name_prefix, MaxResults=1)
 
-    def doubts(self, channel: Any, deliveries: int) -> Iterator[tuple[str, str]]:
+    def look_at(self, channel: Any, queue: str) -> QueueState | None:
+        name, counts = channel.canonical_queue_name(queue), "ApproximateNumberOfMessages"
+        try:
+            with _classified(channel, queue):
+                client = channel.sqs(queue=name)
+                url = channel._queue_cache.get(name) or client.get_queue_url(QueueName=name)["QueueUrl"]
+                found = client.get_queue_attributes(QueueUrl=url, AttributeNames=["All"])["Attributes"]
+        except Unroutable as error:
+            return QueueState(0) if _code_of(error.__cause__) in _NO_QUEUE else None
+        hidden = sum(int(found.get(counts + kind, 0)) for kind in ("NotVisible", "Delayed"))
+        return QueueState(int(found[counts]), hidden=hidden)
+
+    def get_ready(self, channel: Any) -> None:
+        """SQS charges for each request, so only a new channel is pinged. That also makes its client, which is slow."""
+        if not getattr(channel, "retrykit_is_ready", False):
+            self.ping(channel)
+            channel.retrykit_is_ready = True
+
+    def warnings_for(self, channel: Any, deliveries: int) -> Iterator[tuple[str, str]]:
         names = {channel.canonical_queue_name(name) for name in self.app.amqp.queues} | set(
             channel.predefined_queues
         )
         for name in sorted(names & set(channel._queue_cache)):
             client, url = channel.sqs(queue=name), channel._queue_cache[name]
-            found = client.get_queue_attributes(QueueUrl=url, AttributeNames=["All"])["Attributes"]
+            try:
+                with _classified(channel, name):
+                    found = client.get_queue_attributes(QueueUrl=url, AttributeNames=["All"])["Attributes"]
+            except Unroutable as error:
+                yield str(error), "See that the queue exists, and that this user may send to it and read it."
+                continue
             most = int(json.loads(found.get("RedrivePolicy", "{}")).get("maxReceiveCount", deliveries))
             if most < deliveries:
                 yield (
@@ -78,15 +110,27 @@ class SQS(Broker):
                 )
 
 
+def is_denial(error: Exception) -> bool:
+    """SQS spells a code in several ways, such as KmsDisabled and KMS.DisabledException. kombu has a class too."""
+    code = (_code_of(error) or type(error).__name__).replace(".", "").lower()
+    return any(words in code for words in _DENIALS)
+
+
+def _code_of(error: object) -> str:
+    return str((getattr(error, "response", None) or {}).get("Error", {}).get("Code") or "")
+
+
 @contextmanager
 def _classified(channel: Any, queue: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        code = (getattr(error, "response", None) or {}).get("Error", {}).get("Code")
+        code = _code_of(error)
         if code in _NO_QUEUE or type(error).__name__ == "UndefinedQueueException":
             channel._queue_cache.pop(channel.canonical_queue_name(queue), None)  # so that it is made anew
             raise Unroutable(f"No queue is named {queue!r}. {error}") from error
+        if is_denial(error):
+            raise Unroutable(f"SQS denies access to the queue {queue!r}. {error}") from error
         if (
             type(error).__module__.startswith("botocore")
             and code not in _REFUSALS

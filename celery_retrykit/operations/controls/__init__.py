@@ -1,0 +1,1 @@
+"""Changing a running system: pauses, overrides and breakers."""

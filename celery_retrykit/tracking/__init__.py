@@ -1,0 +1,1 @@
+"""Which workers are alive, and what becomes of the jobs of one that has died."""

@@ -1,0 +1,1 @@
+"""What the main process does with a message before a task has it."""

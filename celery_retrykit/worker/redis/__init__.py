@@ -1,0 +1,1 @@
+"""The patches for a worker whose broker is Redis."""
