@@ -13,10 +13,13 @@ from django.dispatch import Signal
 from django.urls import reverse
 
 from celery_retrykit.alerts import wording
+from celery_retrykit.operations.arguments import redactor_for
+from celery_retrykit.runtime import get_runtime
 from celery_retrykit.settings import Settings
 from celery_retrykit.stores.alerts import Alert, Channel
+from celery_retrykit.stores.failures import Status
 from django_retrykit import signals
-from django_retrykit.models import Incident
+from django_retrykit.models import FailedJob, Incident
 
 _PAGE = 500
 _NEWS = {signals.incident_opened: ("opened", "returned"), signals.incident_cleared: ("cleared",)}
@@ -49,10 +52,17 @@ class Alerts:
             "incident": ("changelist", [], f"?fingerprint={ref}"),
             "breaker": ("breakers", [], ""),
             "batch": ("batch", [ref], ""),
+            "data_loss": ("overview", [], ""),
+            "held_back": ("overview", [], ""),
             "late": ("waiting", [], ""),
+            "unread": ("queues", [], ""),
+            "stalled": ("workers", [], ""),
+            "stuck": ("workers", [], ""),
+            "missed": ("overview", [], ""),
+            "overrun": ("workers", [], ""),
         }[kind]
         hosts = (f"https://{host}" for host in django_settings.ALLOWED_HOSTS if host[:1] not in "*.")
-        with suppress(Exception):  # a worker's settings may have no admin
+        with suppress(Exception):  # this imports the project's URLs, and a worker's settings may have none
             path = reverse(f"admin:django_retrykit_failedjob_{page}", args=arguments)
             return f"{(self.settings.SITE_URL or next(hosts, '')).rstrip('/')}{path}{query}"
         return None
@@ -66,7 +76,7 @@ class Alerts:
 
     def mark(self, fingerprints: Sequence[str], is_open: bool) -> None:
         cleared = {} if is_open else {"was_cleared": True}
-        self._incidents.filter(pk__in=fingerprints).update(is_open=is_open, is_mailed=is_open, **cleared)
+        self._incidents.filter(pk__in=fingerprints).update(is_open=is_open, **cleared)
 
     def _signal(self, receivers: dict[Signal, Any], alerts: Sequence[Alert]) -> None:
         (alert,) = alerts
@@ -75,9 +85,18 @@ class Alerts:
             if signal is signals.alert_raised:
                 receiver(signal=signal, sender=Incident, alert=alert, **details)
             elif alert.kind == "incident" and alert.news in _NEWS[signal]:
-                incident = self._incidents.filter(pk=alert.ref).first() or Incident(fingerprint=alert.ref)
+                incident = self._masked_incident(alert.ref)
                 details |= {"returned": alert.news == "returned"} if signal is signals.incident_opened else {}
                 receiver(signal=signal, sender=Incident, incident=incident, **details)
+
+    def _masked_incident(self, fingerprint: str) -> Incident:
+        """More names may be secret than when its message was stored."""
+        incident = self._incidents.filter(pk=fingerprint).first() or Incident(fingerprint=fingerprint)
+        rows = FailedJob.objects.using(self.alias).filter(status__in=list(Status), fingerprint=fingerprint)
+        first = rows.defer("message", "traceback", "history").order_by("failed_at").first()
+        redactor = redactor_for(get_runtime(), first) if first else self.settings.redactor()
+        incident.exception_message = redactor.text(incident.exception_message)
+        return incident
 
 
 def _mail(alerts: Sequence[Alert]) -> None:

@@ -8,7 +8,8 @@ from celery import Celery, current_app
 from django.conf import settings
 from django.core.checks import CheckMessage, Error, Warning
 
-from celery_retrykit.checks import doubts, problems
+from celery_retrykit.diagnosis import project_app
+from celery_retrykit.diagnosis.checks import problems, warnings_for
 from celery_retrykit.policy.errors import PolicyError
 
 _importing = ContextVar("retrykit_importing_tasks", default=False)
@@ -38,6 +39,8 @@ def find_django_tasks() -> None:
 def check_retrykit(**_: Any) -> list[CheckMessage]:
     if _importing.get():
         return []
+    if not project_app.is_loaded(current_app):
+        return [Warning(project_app.NOT_LOADED, hint=project_app.HOW_TO_LOAD, id="retrykit.W003")]
     try:
         import_tasks(current_app)
         found = problems(current_app)
@@ -45,7 +48,9 @@ def check_retrykit(**_: Any) -> list[CheckMessage]:
         found = [error]
     messages: list[CheckMessage] = [Error(str(error), id="retrykit.E001") for error in found]
     if not found:
-        messages += [Warning(problem, hint=fix, id="retrykit.W002") for problem, fix in doubts(current_app)]
+        messages += [
+            Warning(problem, hint=fix, id="retrykit.W002") for problem, fix in warnings_for(current_app)
+        ]
     own = getattr(settings, "RETRYKIT", None)
     if own is not None and current_app.conf.get("retrykit") not in (None, own):
         problem = "RETRYKIT is not read, because the Celery app has a `retrykit` setting of its own."

@@ -17,6 +17,9 @@ from django.core.management import call_command
 from partners import Partners
 
 HERE = Path(__file__).parent
+INTRODUCTION = """
+A shop's partners now fail in seven ways, over a few minutes. Open the admin, and watch
+Retrykit > Overview. Five failures pass with no click. The last two are yours to mend."""
 FAKEREDIS = """
 import sys, fakeredis
 server = fakeredis.TcpFakeServer(("127.0.0.1", int(sys.argv[1])))
@@ -63,7 +66,7 @@ def main(size: int) -> None:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="retrykit-demo-")))
         processes, partners = Processes(stack, folder), stack.enter_context(Partners())
-        if not os.environ.get("REDIS_URL"):
+        if has_own_redis := not os.environ.get("REDIS_URL"):
             port = free_port()
             processes.start("-c", FAKEREDIS, str(port), port=port)
             os.environ["REDIS_URL"] = f"redis://127.0.0.1:{port}/0"
@@ -84,10 +87,14 @@ def main(size: int) -> None:
         processes.start("manage.py", "runserver", f"127.0.0.1:{port}", "--noreload", "--insecure", port=port)
         print(f"Admin:    http://127.0.0.1:{port}/\nUsername: admin\nPassword: {password}")
         print(f"Log:      {processes.log}\nCtrl-C stops everything.")
+        print(INTRODUCTION)
 
         story.first_orders()
         story.warehouse_outage(partners)
         story.outage_with_no_click(partners, size)
+        story.wipe(partners, has_own_redis)
+        story.resuming(partners)
+        story.stuck_order(partners)
         story.incident(partners, size)
         signal.pause()
 

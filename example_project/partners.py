@@ -18,6 +18,8 @@ class Partners(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.down: set[str] = set()
+        #: Paths that answer 503 the next time.
+        self.fail_once: set[str] = set()
         #: The time, path and status of each request.
         self.log: deque[tuple[float, str, int]] = deque(maxlen=100_000)
         self._seen: Counter[str] = Counter()
@@ -40,7 +42,8 @@ class Partners(ThreadingHTTPServer):
         _, partner, _, number = path.split("/")
         if currency != "EUR":
             return 422
-        if partner in self.down:
+        if partner in self.down or path in self.fail_once:
+            self.fail_once.discard(path)
             return 503
         if partner == "acme":  # order 1 fails once, order 2 twice, and so on
             self._seen[path] += 1

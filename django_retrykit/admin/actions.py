@@ -12,15 +12,17 @@ from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.html import format_html
 
 from celery_retrykit.capture import digest
-from celery_retrykit.operations import batches
 from celery_retrykit.operations.activity import by_whom
 from celery_retrykit.operations.errors import RequeueError
-from celery_retrykit.operations.queues import check_queue, doubt_about
-from celery_retrykit.operations.requeue import ONE_BY_ONE, REQUEUEABLE, Requeuer, whereabouts
+from celery_retrykit.operations.rates import check_rate
+from celery_retrykit.operations.requeue import batches
+from celery_retrykit.operations.requeue.actions import ONE_BY_ONE, REQUEUEABLE, Requeuer, whereabouts
+from celery_retrykit.operations.requeue.queues import check_queue, warning_about
 from celery_retrykit.runtime import get_runtime
+from celery_retrykit.stores.batches import SENDABLE
 from celery_retrykit.stores.failures import Status
 from celery_retrykit.text import count_of
-from django_retrykit.admin import confirmation, pages
+from django_retrykit.admin import confirmation, pages, resuming
 from django_retrykit.admin.choice import Choice
 from django_retrykit.models import AT_ONCE, FailedJob, Selection
 from django_retrykit.stores.batches import DatabaseBatches
@@ -74,13 +76,19 @@ class _Action:
             choice.confirmed = own
         if choice.verb == "discard":
             return self._discard()
-        count = choice.confirmed.filter(status=Status.FAILED)[: AT_ONCE + 1].count()
+        count = choice.confirmed.filter(status__in=(Status.FAILED, Status.DISCARDED))[: AT_ONCE + 1].count()
         try:
             rate, requeuer.queue = self._rate(count), check_queue(self.runtime, choice.form.get("queue"))
+            requeuer.resuming = resuming.answer(choice.form)
+            if requeuer.resuming.changes_the_message and (rate or count > 1):
+                raise RequeueError(
+                    "What becomes of a job's progress can be said for one job at a time, with no rate."
+                )
         except RequeueError as error:
             return confirmation.render(self.site, choice, str(error))
-        if doubt := doubt_about(pages.runtime_with_tasks(), requeuer.queue):
-            messages.warning(self.request, doubt)
+        warning = warning_about(pages.runtime_with_tasks(), requeuer.queue)
+        if warning and choice.form.get("sure_of") != requeuer.queue:
+            return confirmation.render(self.site, choice, warning, doubted_queue=requeuer.queue)
         is_batch = (rate or count > AT_ONCE) and not self.runtime.app.conf.task_always_eager
         return (
             self._start_batch(rate)
@@ -92,24 +100,21 @@ class _Action:
         if "rate" not in self.choice.form:
             return confirmation.DEFAULT_RATE if count > LARGE else None
         text = self.choice.form["rate"]
-        return batches.check_rate(text) if str(text).strip() else None
+        return check_rate(text) if str(text).strip() else None
 
     @cached_property
     def _batch_id(self) -> str:
-        """The same for both halves of a double click."""
+        """An id that is the same for both requests of a double click, so that they start one batch."""
         return digest(self.requeuer.by, self.requeuer.form or uuid4().hex, self.choice.form.get("seen", ""))[
             :12
         ]
 
     def _start_batch(self, rate: float | None) -> HttpResponse:
         choice, requeuer = self.choice, self.requeuer
-        members: Any = Selection(choice.confirmed)
+        members: Any = Selection(choice.confirmed, (Status.FAILED, Status.DISCARDED))  # those are cancelled
         if choice.named:
-            seen = list(choice.each_confirmed())
             same = [
-                each.job
-                for each in seen
-                if (each.job.generation, each.job.status) == (each.generation, Status.FAILED)
+                each.job for each in choice.each_confirmed() if each.is_unchanged and each.state in SENDABLE
             ]
             members = [(job.job_id, job.generation) for job in same]
             changed = choice.confirmed.exclude(pk__in=[job.pk for job in same]).defer("message")
@@ -134,9 +139,9 @@ class _Action:
             self.requeuer.left_to.update(self.store.owned_among(choice.confirmed))
             owned = choice.confirmed.exclude(pk__in=self.store.unowned(choice.confirmed).values("pk"))
             choice.confirmed = choice.confirmed.exclude(
-                pk__in=list(owned.filter(status=Status.FAILED).values_list("pk", flat=True))
+                pk__in=list(owned.exclude(status=Status.REQUEUED).values_list("pk", flat=True))
             )
-        self._act(self.requeuer.requeue, REQUEUEABLE, "requeued")
+        self._act(self.requeuer.requeue, (Status.REQUEUED,) if choice.is_again else REQUEUEABLE, "requeued")
         return self.back
 
     def _discard(self) -> HttpResponse:
@@ -155,7 +160,7 @@ class _Action:
         with self.requeuer as requeuer:
             for job, generation, state in choice.each_confirmed():
                 try:
-                    if act(job.job_id, generation, allowed=[state] * (state in states)):
+                    if act(job.job_id, generation, allowed=([state] if state in states else [])):
                         pages.log(self.request, [job], f"{done.capitalize()}.")
                 except RequeueError as error:
                     requeuer.skipped[str(error).rstrip(".")] += 1

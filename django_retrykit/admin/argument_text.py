@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from datetime import date, datetime, time
 from decimal import Decimal
+from itertools import pairwise
 from typing import Any
 from uuid import UUID
 
@@ -24,11 +25,13 @@ TEXT_LIMIT = 200_000
 _FRAGILE = re.compile(r"[\x7f-\xa0\u200b-\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]")
 #: What is left of a mask.
 _STARS = re.compile(r"\*\*|^\s*\*\s*$")
+_HOSTS = re.compile(r"//[^/?#\s\"']*|host\W+[\w.-]+", re.IGNORECASE)
+_NAMES_OF_MASKS = re.compile(rf"(\w{{1,60}})[^\w*]{{0,20}}{re.escape(MASK)}")
 _NEW = object()
 
 
 class Unsure(RequeueError):
-    """The edit may be meant, and the person is to say so."""
+    """The edit looks like a mistake but may be meant, so the person must confirm it."""
 
 
 class _Number(float):
@@ -89,6 +92,7 @@ def typed_places(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
 def read(
     text: str, stored: Mapping[str, Any], masked: Mapping[str, Any], is_sure: bool = False
 ) -> dict[str, Any]:
+    """The caller must then call `check_masks`."""
     if len(text) > 2 * TEXT_LIMIT:
         raise RequeueError(f"The text is longer than the limit of {TEXT_LIMIT:,} characters.")
     try:
@@ -152,10 +156,51 @@ def _laid_over(edited: Any, stored: Any, masked: Any, path: str) -> Any:
             for index, item in enumerate(edited)
         ]
     if isinstance(edited, str) and (MASK in edited or (MASK in str(masked) and _STARS.search(edited))):
-        raise RequeueError(
-            f"{path} still has a mask in it. Leave the value exactly as it was, or write all of it."
-        )
+        edited = _with_its_secrets(edited, stored, masked, path)
     return _typed(edited, stored, path)
+
+
+def _with_its_secrets(edited: str, stored: Any, masked: Any, path: str) -> str:
+    """A text that was edited around its masks, with the secrets that they stand for."""
+    pieces, is_text = edited.split(MASK), isinstance(stored, str | bytes) and _plain(masked) != MASK
+    secrets = _secrets_in(_plain(stored), _plain(masked)) if is_text else []
+    is_damaged = any(a.endswith("*") or b.startswith("*") for a, b in pairwise(pieces))
+    is_renamed = _NAMES_OF_MASKS.findall(edited) != _NAMES_OF_MASKS.findall(_plain(masked))
+    # Or whoever may edit, but may not reveal, could have the secret sent to a server of their own.
+    has_another_host = _HOSTS.findall(edited) != _HOSTS.findall(_plain(masked))
+    if not secrets or len(secrets) != len(pieces) - 1 or is_damaged or has_another_host or is_renamed:
+        raise RequeueError(
+            f"{path} still has a mask in it. Change no mask, its name or a host, or write all of the value."
+        )
+    return "".join(piece + secret for piece, secret in zip(pieces, [*secrets, ""], strict=True))
+
+
+def _secrets_in(stored: str, masked: str) -> list[str]:
+    """What each mask stands for. There are none if that is unclear."""
+    first, *others = masked.split(MASK)
+    if not (others and stored.startswith(first) and stored.endswith(last := others.pop())):
+        return []
+    from_left = from_right = stored[len(first) : len(stored) - len(last)]
+    secrets = []
+    for between, backwards in zip(others, reversed(others), strict=True):
+        secret, _, from_left = from_left.partition(between)
+        secrets.append(secret)
+        from_right = from_right.rpartition(backwards)[0]
+    return [*secrets, from_left] if from_right == [*secrets, from_left][0] else []
+
+
+def check_masks(text: str, masked_now: Mapping[str, Any]) -> None:
+    """A mask that was moved to where nothing masks it would show its secret to whoever moved it."""
+    if {value for value in _texts(json.loads(text)) if MASK in value} - set(_texts(masked_now)):
+        raise RequeueError("The edit would uncover a secret. Leave the name before each mask as it was.")
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
+    elif isinstance(value, str | bytes):
+        yield _plain(value)
 
 
 def _places(key: Any, stored: Any, masked: Any) -> tuple[Any, Any]:

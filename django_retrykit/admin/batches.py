@@ -5,13 +5,16 @@ from django.contrib.admin import AdminSite
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 
 from celery_retrykit.operations import activity
-from celery_retrykit.operations.batches import RequeueBatch
+from celery_retrykit.operations.requeue import cautions, pacing
+from celery_retrykit.operations.requeue.batches import RequeueBatch
 from celery_retrykit.policy.durations import in_words
 from celery_retrykit.runtime import get_runtime
-from celery_retrykit.stores.batches import MOVING, UNFINISHED
+from celery_retrykit.stores.batches import MOVING, UNFINISHED, Fate
+from celery_retrykit.stores.failures import Status
 from celery_retrykit.text import count_of
 from django_retrykit.admin import pages
 from django_retrykit.models import BatchMember, FailedJob
+from django_retrykit.stores.failures import row_of
 
 _SHOWN = 100
 _DONE = {"pause": "Paused", "resume": "Resumed", "cancel": "Cancelled"}
@@ -41,11 +44,15 @@ def view(site: AdminSite, request: HttpRequest, batch_id: str) -> HttpResponse:
             messages.warning(request, f"Nothing changed: the requeue is {handle.whereabouts()}.")
         return HttpResponseRedirect(request.path)
     receipt, batch = handle.receipt(), handle.load()
-    left = batch.tally.get("pending", 0)
+    skipped = batch.tally.get(Fate.SKIPPED, 0)  # the tally may be a moment older than the receipt
+    left = max(receipt.not_sent - skipped, 0)
     jobs = FailedJob.objects.filter(pk__in=BatchMember.objects.filter(batch_id=batch.id).values("job"))
     troubles = (
         [] if batch.is_settled else pages.obstacles(jobs.order_by().values_list("queue", flat=True)[:50])
     )
+    if not (batch.is_settled or batch.note):
+        out = jobs.filter(status=Status.REQUEUED).order_by().defer("message")[: pacing.TRIAL]
+        troubles += cautions.of_pauses(pages.runtime_with_tasks(), map(row_of, out))
     return pages.page(
         site,
         request,
@@ -57,7 +64,7 @@ def view(site: AdminSite, request: HttpRequest, batch_id: str) -> HttpResponse:
         is_moving=batch.status in MOVING,
         is_unfinished=batch.status in UNFINISHED,
         receipt=receipt,
-        skipped=receipt.not_sent - left,
+        skipped=skipped,
         failed_again=sum(receipt.failed_again.values()),
         time_left=in_words(round(left / batch.pace)) if batch.pace and not troubles else None,
         actions=activity.latest(runtime, batch.id),

@@ -4,9 +4,8 @@ from django.contrib import messages
 from django.contrib.admin import AdminSite
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
-from celery_retrykit.log import error_line
-from celery_retrykit.operations import activity, breakers
-from celery_retrykit.policy.errors import PolicyError
+from celery_retrykit.operations import activity
+from celery_retrykit.operations.controls import breakers
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.text import one_line
 from django_retrykit.admin import pages
@@ -42,7 +41,7 @@ def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
 def _force(request: HttpRequest) -> None:
     pages.require(request, "force")
     runtime, by, form = pages.runtime_with_tasks(), pages.person(request), request.POST
-    state, doubt = "open" if form.get("state") == "open" else "closed", None
+    state, warning = "open" if form.get("state") == "open" else "closed", None
     try:
         if listed := breakers.with_id(runtime, form.get("id", "")):
             name, key = listed.name, listed.key
@@ -51,14 +50,14 @@ def _force(request: HttpRequest) -> None:
         else:
             name, key = form.get("name", ""), form.get("key", "").strip() or None
             breakers.check_breaker_name(runtime, name)
-            doubt = breakers.doubt_about_key(runtime, name, key) if state == "open" else None
+            warning = breakers.warning_about_key(runtime, name, key) if state == "open" else None
             breakers.force_breaker(name, state, key, by=by)
     except Exception as error:
-        return messages.error(request, str(error) if isinstance(error, PolicyError) else error_line(error))
+        return messages.error(request, pages.in_words(error))
     which = one_line(breakers.title_of(name, key), 200)
     pages.log_other(request, f"Breaker {which}", f"Forced {state}.")
-    return (messages.warning if doubt else messages.success)(
-        request, f"The breaker {which} is {state}. {doubt or ''}".strip()
+    return (messages.warning if warning else messages.success)(
+        request, f"The breaker {which} is {state}. {warning or ''}".strip()
     )
 
 

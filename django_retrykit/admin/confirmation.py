@@ -10,13 +10,14 @@ from django.http import HttpResponse, QueryDict
 from django.utils.html import format_html
 from django.utils.http import urlencode
 
-from celery_retrykit.operations import pacing
-from celery_retrykit.operations.dry_run import NO_SUCH_TASK, obstacle
-from celery_retrykit.operations.queues import known_queues
+from celery_retrykit.operations.requeue import cautions, pacing
+from celery_retrykit.operations.requeue.dry_run import NO_SUCH_TASK, obstacle
+from celery_retrykit.operations.requeue.queues import known_queues
+from celery_retrykit.operations.workflows.consequences import MOST_ROWS, of_rows
 from celery_retrykit.runtime import get_runtime
-from celery_retrykit.stores.failures import Status
+from celery_retrykit.stores.failures import Row, Status
 from celery_retrykit.text import count_of
-from django_retrykit.admin import pages
+from django_retrykit.admin import pages, resuming
 from django_retrykit.admin.choice import Choice
 from django_retrykit.models import FailedJob, FailedJobQuerySet
 from django_retrykit.stores.batches import DatabaseBatches
@@ -25,12 +26,14 @@ from django_retrykit.templatetags.retrykit import masked
 
 DEFAULT_RATE = 10
 #: The fields of the form that say what is chosen. In an address, they come after the list's filters.
-FIELDS = ("action", ACTION_CHECKBOX_NAME, "select_across", "back")
+FIELDS = ("action", ACTION_CHECKBOX_NAME, "select_across", "back", "again", "from_job")
 _CHECKED = 100
 _MOST_PARTS = 20
 
 
-def render(site: AdminSite, choice: Choice, error: str | None = None) -> HttpResponse:
+def render(
+    site: AdminSite, choice: Choice, error: str | None = None, doubted_queue: str | None = None
+) -> HttpResponse:
     request, verb, form = choice.request, choice.verb, choice.form
     store, jobs = DatabaseBatches(FailedJob.objects.db), choice.eligible
     is_one = len(choice.selected) == 1 and not choice.across
@@ -47,15 +50,22 @@ def render(site: AdminSite, choice: Choice, error: str | None = None) -> HttpRes
         .order_by("-count", "part")[: _MOST_PARTS + 1]
     )
     examples = FailedJob.objects.defer("message", "traceback", "history").in_bulk([pk for *_, pk in parts])
-    back = way_back(site, choice)
+    back, others = way_back(site, choice), choice.others()
+    one = jobs.defer("message").first() if verb == "requeue" and count == 1 else None
     return pages.page(
         site,
         request,
         "confirm",
         f"{verb.capitalize()} {count_of(count)}?" if count else f"Nothing to {verb}",
         "changelist",
-        troubles=pages.obstacles(group["queue"] for group in groups) if verb == "requeue" else [],
+        troubles=pages.obstacles(group["queue"] for group in groups) + _cautions(jobs)
+        if verb == "requeue"
+        else [],
         verb=verb,
+        is_again=choice.is_again,
+        doubted_queue=doubted_queue,
+        cancelled=states.get(Status.DISCARDED, 0),
+        recovered=states.get(Status.RECOVERED, 0),
         count=count,
         groups=groups,
         parts=[
@@ -67,15 +77,16 @@ def render(site: AdminSite, choice: Choice, error: str | None = None) -> HttpRes
             for part, n, pk in parts[:_MOST_PARTS]
         ],
         more_parts=len(parts) > _MOST_PARTS,
-        others=choice.others().most_common(10),
-        unfit=choice.jobs.count() - count - sum(owners.values()) if choice.across else 0,
+        others=others.most_common(10),
+        unfit=choice.jobs.count() - count - sum(owners.values()) - others.total() if choice.across else 0,
         owners=[(store.get(batch_id), n) for batch_id, n in owners.items()],
         is_one=is_one,
+        consequences=of_rows(get_runtime(), verb, _newest(jobs, MOST_ROWS + 1)),
         foreign=pages.foreign(jobs.values_list("environment", flat=True).distinct()),
         requeued=states.get(Status.REQUEUED, 0),
         still_out=still_out(site, choice),
-        can_pace=states.get(Status.FAILED, 0) > 1,
-        checked=_dry_run(jobs, groups) if verb == "requeue" else 0,
+        can_pace=count > 1,
+        checked=_dry_run(jobs, groups, is_asked=bool(one)) if verb == "requeue" else 0,
         rate=form.get("rate", str(DEFAULT_RATE) if count > pacing.TRIAL else ""),
         error=error,
         queue=form.get("queue", ""),
@@ -86,6 +97,7 @@ def render(site: AdminSite, choice: Choice, error: str | None = None) -> HttpRes
         back=back,
         list_address=list_address(site, request.GET),
         own_address=_address(site, choice, back),
+        **(resuming.asked(one, form, "resume") if one else {}),
     )
 
 
@@ -100,7 +112,7 @@ def way_back(site: AdminSite, choice: Choice) -> str:
 
 
 def still_out(site: AdminSite, choice: Choice) -> str:
-    """For the discard of an incident's failed jobs: a sentence on those of its jobs that are requeued."""
+    """When an incident's failed jobs are discarded, a sentence about its other jobs, which are requeued."""
     filters = choice.request.GET
     if not (choice.verb == "discard" and choice.across and filters.get("status__exact") == Status.FAILED):
         return ""
@@ -122,14 +134,24 @@ def still_out(site: AdminSite, choice: Choice) -> str:
 
 
 def _address(site: AdminSite, choice: Choice, back: str, **filters: str) -> str:
-    """At which this page can be fetched, so that Back does not send a form again."""
+    """A URL from which this page can be fetched, so that the Back button does not send a form again."""
     chosen = {"action": choice.verb, "select_across": int(choice.across), "back": back}
+    chosen |= {"again": 1} if choice.is_again else {}
     selected = {ACTION_CHECKBOX_NAME: choice.selected[:1] if choice.across else choice.selected}
     query: dict[str, Any] = dict(choice.request.GET.lists()) | filters | chosen | selected
     return f"{pages.address(site, 'confirm')}?{urlencode(query, doseq=True)}"
 
 
-def _dry_run(jobs: FailedJobQuerySet, groups: list[dict[str, Any]]) -> int:
+def _newest(jobs: FailedJobQuerySet, most: int) -> list[Row]:
+    keys = list(jobs.order_by("-failed_at").values_list("pk", flat=True)[:most])
+    return list(map(row_of, FailedJob.objects.filter(pk__in=keys).defer("message")))
+
+
+def _cautions(jobs: FailedJobQuerySet) -> list[str]:
+    return cautions.of_rows(pages.runtime_with_tasks(), _newest(jobs, cautions.MOST_ROWS))
+
+
+def _dry_run(jobs: FailedJobQuerySet, groups: list[dict[str, Any]], is_asked: bool) -> int:
     """Note in each group what stands in its way, and return how many jobs' arguments were checked."""
     runtime = pages.runtime_with_tasks()
     found: defaultdict[tuple[str, str], Counter[str | None]] = defaultdict(Counter)
@@ -137,7 +159,7 @@ def _dry_run(jobs: FailedJobQuerySet, groups: list[dict[str, Any]]) -> int:
         message = (
             bytes(job.message) if len(job.message) < PART else runtime.need_failures().message(job.job_id)
         )
-        found[job.task_name, job.queue][obstacle(runtime, row_of(job), message)] += 1
+        found[job.task_name, job.queue][obstacle(runtime, row_of(job), message, is_asked)] += 1
     for group in groups:
         counts = found[group["task_name"], group["queue"]]
         group["checked"] = counts.total()

@@ -1,33 +1,23 @@
-"""One job, failed or waiting: its error, arguments, timeline and the rest of its chain."""
-
-import pprint
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from functools import partial
-from typing import Any
+"""The three addresses of a job's page: by its row, by its parked message and by its record. Each finds the others."""
 
 from django.contrib.admin import AdminSite
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseNotAllowed, HttpResponseRedirect
 
 from celery_retrykit.jobs import rows
-from celery_retrykit.jobs.sending import parking_key_of
 from celery_retrykit.log import logger
-from celery_retrykit.messages.envelope import UnreadableMessage
 from celery_retrykit.operations import activity, waiting
-from celery_retrykit.operations.arguments import Arguments, redactor_for
-from celery_retrykit.operations.requeue import ONE_BY_ONE, REQUEUEABLE, whereabouts
-from celery_retrykit.policy.decision import Reason
-from celery_retrykit.redaction import Redactor
+from celery_retrykit.operations.search.jobs import find_jobs
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.stores.failures import Status
-from celery_retrykit.text import clean, one_line
-from django_retrykit.admin import pages, timeline
+from celery_retrykit.text import one_line
+from celery_retrykit.waiting.cancelling import parked_keys
+from celery_retrykit.waiting.parking import parking_key_of
+from django_retrykit.admin import pages, tracked
+from django_retrykit.admin.job_page import JobPage
 from django_retrykit.models import FailedJob
 from django_retrykit.stores.failures import row_of
 
-_VALUE_LIMIT = 10_000
-_MOST_ARGUMENTS = 100
-_MOST_STEPS = 50
+_ENDED_BADLY = (Status.FAILED, Status.DISCARDED)
 
 
 def job_or_404(object_id: str) -> FailedJob:
@@ -37,17 +27,12 @@ def job_or_404(object_id: str) -> FailedJob:
     raise Http404("No such job.")
 
 
-def arguments_of(job: FailedJob) -> Arguments:
-    runtime = pages.runtime_with_tasks()
-    return Arguments(runtime, row_of(job), runtime.codec.load(runtime.need_failures().message(job.job_id)))
-
-
 def view(site: AdminSite, request: HttpRequest, object_id: str) -> HttpResponse:
     pages.require(request)
     if request.method not in ("GET", "HEAD"):
         pages.require(request, "change")
         return HttpResponseNotAllowed(["GET"])
-    return render(site, request, job_or_404(object_id))
+    return _render_row(JobPage(site, job_or_404(object_id)), request)
 
 
 def reveal_view(site: AdminSite, request: HttpRequest, object_id: str) -> HttpResponse:
@@ -63,122 +48,62 @@ def reveal_view(site: AdminSite, request: HttpRequest, object_id: str) -> HttpRe
         job.job_id,
         lambda row: rows.with_events(row, rows.event("revealed", by=by)),
     )
-    return render(site, request, job_or_404(object_id), reveal=True)
+    return _render_row(JobPage(site, job_or_404(object_id), reveal=True), request)
 
 
-def render(site: AdminSite, request: HttpRequest, job: FailedJob, reveal: bool = False) -> HttpResponse:
-    runtime, row, troubles = get_runtime(), row_of(job), pages.obstacles([job.queue])
-    context, redactor = _arguments(partial(arguments_of, job), reveal)
-    if "unopened" in context:
-        redactor = redactor_for(runtime, row)
-    if job.reason == Reason.ERASED:
-        context["unopened"] = "They have been erased."
-    parked, history = None, job.history
-    if job.status == Status.REQUEUED:
-        with pages.reaching("the waiting jobs", troubles):
-            parked = waiting.peek(runtime, parking_key_of(row))
-            history = history + (
-                rows.story_of(runtime.codec.load(parked[1].message).header()) if parked else []
-            )
-    owners = runtime.batches.owners([(job.job_id, job.generation)] * (job.status == Status.FAILED))
-    return pages.page(
-        site,
-        request,
-        "job",
-        job.task_name or "A message with no task",
-        "changelist",
-        troubles=troubles,
-        job=job,
-        state=row.state,
-        can_requeue=row.state in REQUEUEABLE,
-        can_discard=row.state in ONE_BY_ONE,
-        whereabouts=whereabouts(row),
-        batch=next(map(runtime.batches.get, owners.values()), None),
-        parked=parked and parked[1],
-        message=redactor.text(job.exception_message),
-        traceback=redactor.text(job.traceback),
-        timeline=list(timeline.entries(history, redactor)),
-        own_address=pages.address(site, "change", job.pk),
-        **context,
-    )
+def _render_row(page: JobPage, request: HttpRequest) -> HttpResponse:
+    assert page.row
+    if page.row.status == Status.REQUEUED:
+        _add_parked(page, parking_key_of(row_of(page.row)))
+    if not pages.foreign([page.row.environment]):
+        _add_tracked(page, tracked.key_of(page.row.task_id))
+    return page.render(request, pages.address(page.site, "change", page.row.pk))
 
 
 def waiting_view(site: AdminSite, request: HttpRequest, key: str) -> HttpResponse:
-    reveal = request.method == "POST"
-    pages.require(request, *["reveal"] * reveal)
-    runtime, key, troubles = pages.runtime_with_tasks(), one_line(key, 100), list[str]()
-    job_id, found, context = waiting.job_id_in(key), None, dict[str, Any]()
-    with pages.reaching("the waiting jobs", troubles):
-        found = waiting.peek(runtime, key)
-        context["is_gone"] = found is None
-    if job := found and found[1]:
-        if reveal:
-            activity.note(
-                runtime,
-                pages.person(request),
-                "revealed",
-                f"the secrets of {job.task_name}[{job.task_id}]",
-                ref=job_id,
-            )
-        context, redactor = _arguments(
-            lambda: Arguments(runtime, None, runtime.codec.load(job.message)), reveal
-        )
-        with suppress(UnreadableMessage):
-            envelope = runtime.codec.load(job.message)
-            story = list(timeline.entries(rows.story_of(envelope.header()), redactor))
-            errors = [entry for entry in story if entry.get("error_type")]
-            context |= {"timeline": story, "error": errors and errors[-1], "queue": envelope.route.queue}
-    return pages.page(
-        site,
-        request,
-        "waiting_job",
-        job.task_name if job else "A job that waited",
-        "waiting",
-        troubles=troubles + pages.obstacles([context.get("queue", "")]),
-        job=job,
-        row=FailedJob.objects.filter(job_id=job_id).only("status").first(),
-        foreign=pages.foreign([job.environment] if job else []),
-        actions=activity.latest(runtime, job_id) if job_id else [],
-        own_address=request.path,
-        **context,
+    page, key = JobPage(site), one_line(key, 100)
+    pages.require(request, *(["reveal"] if request.method == "POST" else []))
+    job_id = waiting.job_id_in(key)
+    _add_parked(page, key)
+    page.row = FailedJob.objects.defer("message").filter(job_id=job_id).first()
+    if request.method == "POST" and (job := page.parked):
+        subject, page.reveal = f"the secrets of {job.task_name}[{job.task_id}]", True
+        activity.note(get_runtime(), pages.person(request), "revealed", subject, ref=job_id)
+    if known := page.parked or page.row:
+        _add_tracked(page, tracked.key_of(known.task_id))
+    # The record's address stays good when the job stops waiting.
+    return page.render(
+        request, pages.address(site, "tracked_job", page.tracked[0].key) if page.tracked else request.path
     )
 
 
-def _arguments(load: Callable[[], Arguments], reveal: bool) -> tuple[dict[str, Any], Redactor]:
-    """What the page shows of them, and what masks its texts: settings may name more secrets now than they did."""
-    try:
-        arguments = load()
-    except UnreadableMessage as error:
-        return {"unopened": str(error)}, get_runtime().settings.redactor()
-    shown = arguments.named if reveal else arguments.masked
-    return {
-        "revealed": reveal,
-        "arguments": [(one_line(str(k), 200), _show(v)) for k, v in list(shown.items())[:_MOST_ARGUMENTS]],
-        "more_arguments": max(len(shown) - _MOST_ARGUMENTS, 0),
-        "has_secrets": arguments.masked != arguments.named,
-        "steps": list(_later_steps(arguments.workflow))[:_MOST_STEPS],
-    }, arguments.redactor
+def tracked_view(site: AdminSite, request: HttpRequest, key: str) -> HttpResponse:
+    pages.require(request)
+    _add_tracked(page := JobPage(site), one_line(key, 32))
+    if page.tracked is None:
+        return page.render(request, request.path)
+    record, job = page.tracked
+    if request.method == "POST":
+        return tracked.act(request, job)
+    if (offered := tracked.offered_for(job)) and request.GET.get("confirm") == offered:
+        return tracked.confirm(site, request, record, job)
+    with pages.reaching("the waiting jobs", page.troubles):
+        for _, parked_key in list(parked_keys(get_runtime(), job.task_id))[:1]:
+            _add_parked(page, parked_key)
+    own = FailedJob.objects.of_this_environment().defer("message").filter(task_id=job.task_id)
+    # Any other failed row is of an earlier job that had the same task id.
+    page.row = (own.filter(job_id=job.row_id) if job.row_id else own.exclude(status__in=_ENDED_BADLY)).first()
+    return page.render(request, request.path)
 
 
-def _show(value: object) -> str:
-    try:
-        text = repr(value)
-        return clean(
-            text if len(text) > _VALUE_LIMIT else pprint.pformat(value, sort_dicts=False), _VALUE_LIMIT
-        )
-    except (RecursionError, ValueError):  # too deep, or an integer too long to print
-        return "(too large to show)"
+def _add_parked(page: JobPage, key: str) -> None:
+    with pages.reaching("the waiting jobs", page.troubles):
+        page.parked = found[1] if (found := waiting.peek(get_runtime(), key)) else None
 
 
-def _later_steps(workflow: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    for key, role in (
-        ("chain", "Then"),
-        ("callbacks", "On success"),
-        ("chord", "Chord body"),
-        ("errbacks", "On error"),
-    ):
-        steps = workflow.get(key)
-        steps = steps if isinstance(steps, list) else [steps]
-        for step in reversed(steps) if key == "chain" else steps:
-            if isinstance(step, Mapping):
-                yield role, one_line(str(step.get("task")), 255)
+def _add_tracked(page: JobPage, key: str) -> None:
+    pages.runtime_with_tasks()
+    for record in tracked.records(key):
+        job = next(find_jobs(task_id=record.task_id), None)
+        if job and record.key == tracked.key_of(job.task_id):
+            page.tracked = record, job

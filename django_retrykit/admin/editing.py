@@ -7,9 +7,11 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect, QueryDi
 from celery_retrykit.messages.envelope import UnreadableMessage
 from celery_retrykit.operations.arguments import Arguments
 from celery_retrykit.operations.errors import RequeueError
-from celery_retrykit.operations.requeue import REQUEUEABLE, Requeuer, whereabouts
+from celery_retrykit.operations.requeue import cautions
+from celery_retrykit.operations.requeue.actions import REQUEUEABLE, Requeuer, whereabouts
+from celery_retrykit.operations.workflows.consequences import of_rows
 from celery_retrykit.text import one_line
-from django_retrykit.admin import actions, argument_text, detail, pages
+from django_retrykit.admin import actions, argument_text, detail, job_page, pages, resuming
 from django_retrykit.models import FailedJob
 from django_retrykit.stores.failures import row_of
 
@@ -19,7 +21,7 @@ def view(site: AdminSite, request: HttpRequest, object_id: str) -> HttpResponse:
     job, form, requeuer = detail.job_or_404(object_id), request.POST, actions.requeuer_for(request)
     back = HttpResponseRedirect(pages.address(site, "change", job.pk))
     try:
-        arguments = detail.arguments_of(job)
+        arguments = job_page.arguments_of(job)
         text = argument_text.write(arguments.masked)
         if request.method != "POST" and row_of(job).state not in REQUEUEABLE:
             raise RequeueError(f"The job was {whereabouts(row_of(job))}.")
@@ -47,7 +49,7 @@ def view(site: AdminSite, request: HttpRequest, object_id: str) -> HttpResponse:
         "edit",
         "Edit and requeue",
         "changelist",
-        troubles=pages.obstacles([job.queue]),
+        troubles=pages.obstacles([job.queue]) + cautions.of_rows(arguments.runtime, [row_of(job)]),
         job=job,
         message=arguments.redactor.text(job.exception_message),
         can_requeue=row_of(job).state in REQUEUEABLE,
@@ -55,7 +57,9 @@ def view(site: AdminSite, request: HttpRequest, object_id: str) -> HttpResponse:
         rows=min(text.count("\n") + 2, 30),
         types=list(argument_text.typed_places(arguments.masked))[:30],
         error=error,
+        consequences=of_rows(arguments.runtime, "requeue", [row_of(job)]),
         asks=asks,
+        **resuming.asked(job, form),
         foreign=pages.foreign([job.environment]),
         own_address=request.path,
     )
@@ -70,6 +74,8 @@ def _save(requeuer: Requeuer, job: FailedJob, arguments: Arguments, form: QueryD
         named = argument_text.read(
             form.get("arguments", ""), arguments.named, arguments.masked, "sure" in form
         )
+        argument_text.check_masks(form.get("arguments", ""), arguments.redactor_with(named).value(named))
+        requeuer.resuming = resuming.answer(form)
         with requeuer:
             requeuer.requeue(job.job_id, job.generation, *arguments.split(named), REQUEUEABLE)
     if not (requeuer.done or requeuer.repeats):

@@ -6,10 +6,9 @@ from django.contrib import messages
 from django.contrib.admin import AdminSite
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
-from celery_retrykit.log import error_line
-from celery_retrykit.operations import erasing
 from celery_retrykit.operations.errors import RequeueError
-from celery_retrykit.operations.search import split_argument
+from celery_retrykit.operations.privacy import erasing
+from celery_retrykit.operations.search.query import typed_argument
 from django_retrykit.admin import pages
 
 
@@ -21,20 +20,19 @@ def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
         try:
             pages.runtime_with_tasks()
             erased = context["erased"] = erasing.erase(
-                dict([split_argument(typed)]), by=pages.person(request), dry_run=is_dry
+                dict([typed_argument(typed)]), by=pages.person(request), dry_run=is_dry
             )
         except Exception as error:
             more = "" if is_dry else " Some may be erased already; do it again for the rest."
-            context["error"] = (
-                str(error) if isinstance(error, RequeueError) else f"{error_line(error)}.{more}"
-            )
+            context["error"] = pages.in_words(error) + ("" if isinstance(error, RequeueError) else more)
         else:
             if erased.left:
                 messages.warning(request, erased.left)
             if not is_dry:
-                is_any = erased.rows or erased.parked or erased.texts
-                messages.success(request, f"{erased.words} erased." if is_any else "Nothing of that is left.")
+                messages.success(
+                    request, f"{erased.words} erased." if erased.is_anything else "Nothing of that is left."
+                )
+                for caution in erased.cautions:
+                    messages.warning(request, caution)
                 return HttpResponseRedirect(request.path)
-    return pages.page(
-        site, request, "erase", "Erase", typed=typed, is_erasing=True, own_address=request.path, **context
-    )
+    return pages.page(site, request, "erase", "Erase", typed=typed, own_address=request.path, **context)

@@ -7,12 +7,16 @@ from typing import Any
 from django.contrib.admin import AdminSite
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
+from django.utils.http import urlencode
 
+from celery_retrykit.operations import order
+from celery_retrykit.runtime import get_runtime
+from celery_retrykit.stores.trends import this_minute
 from django_retrykit.admin import charts, pages
 from django_retrykit.models import FailedJob
 from django_retrykit.stores.causes import Cause, count_causes, failed_rows, look_into
 from django_retrykit.stores.census import Census, Counted
-from django_retrykit.stores.statistics import Statistics
+from django_retrykit.stores.trends import DatabaseTrends
 
 _PER_PAGE = 20
 _TREND_HOURS = 24
@@ -39,10 +43,17 @@ class Shown:
     example: FailedJob
     parts: list[ShownPart]
     trend: list[charts.Bar]
+    #: The ordered jobs that wait behind these.
+    behind: int
 
     @property
     def more_parts(self) -> int:
         return self.count - sum(part.count for part in self.parts)
+
+    @property
+    def without_its_parts(self) -> str:
+        """The list's filter for the jobs of the parts that are not shown."""
+        return urlencode([("not_part", part.name) for part in self.parts if part.name is not None])
 
 
 def counted() -> Counted:
@@ -50,7 +61,7 @@ def counted() -> Counted:
 
 
 def described(causes: list[Cause], is_census: bool) -> list[Shown]:
-    """With their parts, examples and trends, in a few queries. Of a census, the small causes are counted anew."""
+    """Add parts, examples and trends to the causes, in a few queries. The small causes of a census are recounted."""
     rows = failed_rows(FailedJob.objects.db)
     small = {cause.fingerprint: cause for cause in causes if not cause.parts}
     if is_census:
@@ -59,7 +70,9 @@ def described(causes: list[Cause], is_census: bool) -> list[Shown]:
     now = [found for cause in causes if (found := cause if cause.parts else small.get(cause.fingerprint))]
     keys = {key for cause in now for key in (cause.newest, *(part.newest for part in cause.parts))}
     jobs = FailedJob.objects.defer("message", "traceback", "history").order_by().in_bulk(keys)
-    trends = Statistics(rows.db).series([cause.fingerprint for cause in now], 60, _TREND_HOURS)
+    start = this_minute() + 1 - 60 * _TREND_HOURS
+    trends = DatabaseTrends(rows.db).series([cause.fingerprint for cause in now], start, 60, _TREND_HOURS)
+    behind = order.count_behind(get_runtime(), [cause.fingerprint for cause in now])
     return [
         Shown(
             cause.fingerprint,
@@ -73,6 +86,7 @@ def described(causes: list[Cause], is_census: bool) -> list[Shown]:
                 if part.newest in jobs
             ],
             charts.bars(trends[cause.fingerprint], max(trends[cause.fingerprint])),
+            behind.get(cause.fingerprint, 0),
         )
         for cause in now
         if cause.newest in jobs

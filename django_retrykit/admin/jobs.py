@@ -1,5 +1,6 @@
 """The list of failed jobs, and the addresses of the pages around it."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,24 +13,29 @@ from django.utils.html import format_html
 from django.utils.text import Truncator
 
 from celery_retrykit.operations.errors import RequeueError
-from celery_retrykit.operations.requeue import ONE_BY_ONE
-from celery_retrykit.operations.search import parse
+from celery_retrykit.operations.readiness import one_for_each_server
+from celery_retrykit.operations.requeue.actions import ONE_BY_ONE
+from celery_retrykit.operations.search.query import parse
 from celery_retrykit.runtime import get_runtime
 from django_retrykit.admin import (
     actions,
     activity,
+    all_jobs,
     batches,
     breakers,
     detail,
     editing,
     erasing,
+    fleet,
     incidents,
     large,
+    moving,
     overrides,
     overview,
     pages,
     pauses,
     policies,
+    resuming,
     search,
     trends,
     waiting,
@@ -54,21 +60,32 @@ _FILTERABLE = {
     "failed_at",
     "attempts",
     "part",
+    "not_part",
     "batch",
+    "workflow",
 }
+_COMPARISONS = ("", "exact", "gt", "gte", "lt", "lte")
+_THIS_ERA = re.compile(r"(19|2\d)\d\d")
 
 
 _PAGES: tuple[tuple[str, str, Callable[..., Any]], ...] = (
     ("overview/", "overview", overview.view),
+    ("jobs/", "jobs", all_jobs.view),
     ("incidents/", "incidents", incidents.view),
     ("batches/", "batches", batches.list_view),
     ("batches/<slug:batch_id>/", "batch", batches.view),
     ("confirm/", "confirm", actions.confirm_view),
     ("waiting/", "waiting", waiting.list_view),
     ("waiting/job/<str:key>/", "waiting_job", detail.waiting_view),
+    ("waiting/job/<str:key>/stop-waiting/", "stop_waiting", resuming.stop_waiting_view),
+    ("queues/", "queues", fleet.queues_view),
+    ("queues/move/", "move", moving.view),
+    ("workers/", "workers", fleet.workers_view),
+    ("job/<slug:key>/", "tracked_job", detail.tracked_view),
     ("breakers/", "breakers", breakers.view),
     ("pauses/", "pauses", pauses.view),
     ("auto-requeue/", "auto_requeue", overview.steer_view),
+    ("held-back/", "held_back", overview.decide_view),
     ("policies/override/", "override", overrides.view),
     ("erase/", "erase", erasing.view),
     ("trends/", "trends", trends.view),
@@ -84,13 +101,13 @@ class FailedJobAdmin(_Base):  # type: ignore[valid-type,misc]
     list_filter = ("status", "reason", *large.FILTERS, "failed_at")
     search_fields = search.SEARCHED
     search_help_text = (
-        "By an argument (4711, order_id=4711), a task id or its start, a task, or a word of the error."
+        "By an argument (4711, order_id=4711), a word in one or in the error, a task, or a task id."
     )
     actions = (actions.requeue, actions.discard)
     list_per_page = 50
     show_full_result_count = False
     show_facets = admin.ShowFacets.NEVER
-    change_list_template = "django_retrykit/jobs.html"
+    change_list_template = "django_retrykit/rows.html"
 
     class Media:
         css = {"all": ("django_retrykit/console.css",)}
@@ -113,7 +130,10 @@ class FailedJobAdmin(_Base):  # type: ignore[valid-type,misc]
         return found.narrow(queryset), False
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
-        return lookup.split("__")[0] in _FILTERABLE
+        name, _, comparison = lookup.partition("__")
+        if name == "failed_at" and not _THIS_ERA.match(value):  # a time zone could take it out of range
+            return False
+        return name in _FILTERABLE and comparison in _COMPARISONS and "\0" not in value
 
     def get_urls(self) -> list[Any]:
         site = self.admin_site
@@ -123,7 +143,8 @@ class FailedJobAdmin(_Base):  # type: ignore[valid-type,misc]
         ]
         urls: list[Any] = own + super().get_urls()
         for url in urls:
-            # A requeue is sent at its commit. Were that the end of the request, nobody could be told of an outage.
+            url.callback = pages.needing_the_app(site, url.callback)
+            # A requeue is sent when it commits. If that were after the view, the page could not report a broker outage.
             for alias in connections:
                 url.callback = transaction.non_atomic_requests(alias)(url.callback)
         return urls
@@ -136,10 +157,11 @@ class FailedJobAdmin(_Base):  # type: ignore[valid-type,misc]
         response = super().changelist_view(request, context | (extra_context or {}))
         if found := (getattr(response, "context_data", None) or {}).get("cl"):
             queues = [job.queue for job in found.result_list if job.status in ONE_BY_ONE]
-            beside = waiting.beside_a_search(found.query)
-            response.context_data |= beside | {
-                "troubles": pages.obstacles(queues) + beside.get("troubles", [])
-            }
+            beside = all_jobs.beside_the_rows(self.admin_site, found.query)
+            troubles = one_for_each_server(
+                get_runtime(), pages.obstacles(queues) + beside.get("troubles", [])
+            )
+            response.context_data |= beside | {"troubles": troubles}
         return response
 
     def has_add_permission(self, request: HttpRequest) -> bool:

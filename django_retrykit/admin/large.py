@@ -66,8 +66,22 @@ class _ByPart(_ByIncident):
         return sorted(job.part for job in examples if job.part and masked(job.part, job) == job.part)
 
 
+class _ByOtherParts(admin.SimpleListFilter):
+    """An incident links to this filter, for the parts that it has no room for."""
+
+    parameter_name, title = "not_part", "other parts"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [] if (chosen := self.value()) is None else [(chosen, "The smaller parts")]
+
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+        for part in request.GET.getlist(self.parameter_name)[:_MOST_CHOICES]:
+            queryset = queryset.exclude(part=one_line(part, 255))
+        return queryset
+
+
 class _ByBatch(admin.SimpleListFilter):
-    """The jobs of one batch that fared alike, as `id`, `id fate` or `id fate error class`. A receipt links to it."""
+    """Filters by batch, as `id`, `id fate` or `id fate error class`. A batch's receipt links to this filter."""
 
     parameter_name, title = "batch", "requeue"
 
@@ -90,5 +104,6 @@ FILTERS = (
         for name, title in (("task_name", "task"), ("exception_type", "error class"), ("queue", "queue"))
     ),
     _ByPart,
+    _ByOtherParts,
     _ByBatch,
 )

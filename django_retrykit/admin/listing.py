@@ -42,7 +42,7 @@ class JobList(ChangeList):
             if self.multi_page and not (self.show_all and self.can_show_all)
             else self.result_count
         )
-        start = (self.page_num - 1) * size * (size < self.result_count)
+        start = (self.page_num - 1) * size if size < self.result_count else 0
         first, rest = self.queryset.filter(pk__in=keys), self.queryset.exclude(pk__in=keys)
         jobs = list(first[start : start + size])
         skipped = 0 if jobs else start - first.count()

@@ -7,13 +7,20 @@ from django.contrib.admin import AdminSite
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 
 from celery_retrykit.capture import digest
-from celery_retrykit.operations import activity, overrides
-from celery_retrykit.operations.orders import typed_until
+from celery_retrykit.operations import activity
+from celery_retrykit.operations.controls import overrides
+from celery_retrykit.operations.controls.fields import (
+    as_typed,
+    in_words_replaced,
+    in_words_until,
+    typed_until,
+    warnings_about,
+)
 from celery_retrykit.policy import changes
 from celery_retrykit.policy.describe import explain
 from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.runtime import Runtime
-from celery_retrykit.stores.orders import Override
+from celery_retrykit.stores.control_cache import Override
 from django_retrykit.admin import pages
 
 
@@ -22,7 +29,7 @@ def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
     runtime, name, form = pages.runtime_with_tasks(), request.GET.get("name", ""), request.POST
     try:
         current = overrides.stored(runtime, name)
-        values = changes.values_of(overrides.policy_named(runtime, name, {}))
+        values = changes.values_of(overrides.beneath(runtime, name, overrides.in_force(runtime)))
     except PolicyError as error:
         if not (len(name) <= 255 and (current := overrides.stored(runtime, name))):
             raise Http404(str(error)) from None
@@ -31,7 +38,14 @@ def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
     values = dict.fromkeys(typed) | values
     state = digest(repr(current))
     context: dict[str, Any] = {}
+    if current and current.is_on:
+        context = {
+            "until": as_typed(current),
+            "reason": current.reason,
+            "replaces": in_words_replaced(current),
+        }
     if request.method == "POST":
+        context |= {"until": form.get("until", ""), "reason": form.get("reason", "")}
         typed = {path: text for path in values if (text := form.get(path, "").strip())}
         try:
             if done := _act(
@@ -74,7 +88,8 @@ def _act(
         reason, until = form.get("reason", ""), typed_until(form.get("until", ""))
         effect = overrides.planned(runtime, name, changes.from_text(typed), until, reason, by)
         assert effect.policy
-        context |= {"effect": effect, "words": explain(effect.policy), "shown": digest(repr(typed))}
+        context |= {"effect": effect, "words": explain(effect.policy), "shown": digest(repr(typed), until)}
+        context |= {"lasts": in_words_until(effect.override), "troubles": warnings_about(until)}
         if is_seen and ("save" not in form or form.get("shown") != context["shown"]):
             return None
         if (

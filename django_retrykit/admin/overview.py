@@ -1,21 +1,26 @@
 """The first page for whoever is on call."""
 
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from django.contrib import admin, messages
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.http import HttpRequest, HttpResponse, HttpResponseBadRequest, HttpResponseRedirect
 from django.urls import path
-from django.utils import timezone
 
-from celery_retrykit.operations import auto_requeue, breakers, overrides
-from celery_retrykit.operations.backlog import LATE, measure_backlog
+from celery_retrykit.diagnosis.checks import problems
+from celery_retrykit.diagnosis.coverage import coverage
+from celery_retrykit.operations import doubts
+from celery_retrykit.operations.backlog import measure_backlog
+from celery_retrykit.operations.controls import breakers, overrides
+from celery_retrykit.operations.requeue import auto_requeue
 from celery_retrykit.policy.durations import in_words
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.stores.batches import UNFINISHED
+from celery_retrykit.stores.continuity import Decision
+from celery_retrykit.stores.trends import this_hour, this_minute
 from django_retrykit.admin import charts, incidents, pages, pauses
+from django_retrykit.admin.concerns import Concerns
 from django_retrykit.models import FailedJob, Overview
-from django_retrykit.stores.statistics import FAILURES, RETRIES, Statistics
+from django_retrykit.stores.trends import FAILURES, RETRIES, DatabaseTrends
 
 _Base = admin.ModelAdmin[Overview] if TYPE_CHECKING else admin.ModelAdmin
 
@@ -31,23 +36,37 @@ def view(site: admin.AdminSite, request: HttpRequest) -> HttpResponse:
         incidents.described(count.causes[:_MOST_SHOWN], bool(count.at)),
         count.causes[_MOST_SHOWN:],
     )
-    troubles = pages.obstacles(cause.example.queue for cause in shown)
-    context: dict[str, Any] = {}
+    troubles, context = pages.obstacles(), dict[str, Any]()
     with pages.reaching("the waiting jobs", troubles):
-        backlog = context["backlog"] = measure_backlog(runtime)
+        context["backlog"] = measure_backlog(runtime)
         states = breakers.counts(runtime)
         context |= {"open_breakers": states[None, "open"], "half_open": states[None, "half_open"]}
-        if backlog.lateness > LATE and not troubles:
-            troubles.append(f"Waiting jobs are up to {in_words(backlog.lateness)} overdue.")
     paused, watches = pauses.listed([] if troubles else troubles), auto_requeue.watches(runtime)
     unfinished = [batch for batch in runtime.batches.latest(100) if batch.status in UNFINISHED]
+    failed, held_back = (
+        sum([cause.count for cause in shown] + [cause.count for cause in others]),
+        doubts.held_back(runtime),
+    )
+    concerns = Concerns(
+        site,
+        troubles,
+        is_held_back=bool(held_back),
+        backlog=context.get("backlog"),
+        failed=failed,
+        incidents=len(shown) + len(others),
+        queues={cause.example.queue for cause in shown} - {""},
+        open_breakers=context.get("open_breakers", 0),
+        batches=unfinished,
+    )
     return pages.page(
         site,
         request,
         "overview",
         "Overview",
-        troubles=troubles,
-        failed=sum(cause.count for cause in shown) + sum(cause.count for cause in others),
+        concerns=concerns.worst_first(),
+        covered=None if failed or FailedJob.objects.exists() else _covered(),
+        held_back=held_back,
+        failed=failed,
         counted_at=count.at,
         causes=shown,
         more_causes=len(others),
@@ -59,6 +78,19 @@ def view(site: admin.AdminSite, request: HttpRequest) -> HttpResponse:
         chart=_chart(request.GET.get("span", "")),
         **context,
     )
+
+
+def _covered() -> dict[str, int]:
+    """For a project in which no job has given up yet."""
+    app = pages.runtime_with_tasks().app
+    tasks = [] if problems(app) else coverage(app)
+    bare = sum(each.cover == "not covered" for each in tasks)
+    return {
+        "tasks": len(tasks),
+        "covered": len(tasks) - bare,
+        "bare": bare,
+        "with_policy": sum(bool(each.policy) for each in tasks),
+    }
 
 
 def steer_view(site: admin.AdminSite, request: HttpRequest) -> HttpResponse:
@@ -79,10 +111,30 @@ def steer_view(site: admin.AdminSite, request: HttpRequest) -> HttpResponse:
     return HttpResponseRedirect(pages.address(site, "overview"))
 
 
+def decide_view(site: admin.AdminSite, request: HttpRequest) -> HttpResponse:
+    """Send the jobs that are held back, or keep them as rows."""
+    pages.require(request, "requeue")
+    if request.method == "POST":
+        try:
+            doubt_at, decision = float(request.POST["doubt"]), Decision(request.POST["decision"])
+        except (KeyError, ValueError):
+            return HttpResponseBadRequest()
+        if doubts.decide(get_runtime(), doubt_at, decision, pages.person(request)):
+            pages.log_other(request, "The jobs that were held back", decision.consequence)
+            messages.success(request, f"The jobs are no longer held back. {decision.consequence}")
+        else:
+            messages.warning(
+                request, "Nothing changed: someone has decided already, or the reason has changed."
+            )
+    return HttpResponseRedirect(pages.address(site, "overview"))
+
+
 def _chart(span: str) -> dict[str, Any]:
     span = span if span in _SPANS else "hour"
     minutes, count = _SPANS[span]
-    series = Statistics(FailedJob.objects.db).series([RETRIES, FAILURES], minutes, count)
+    # A day and a week end with this hour, as they do on the page of trends, so that both show the same figures.
+    start = (this_minute() + 1 if span == "hour" else (this_hour() + 1) * 60) - minutes * count
+    series = DatabaseTrends(FailedJob.objects.db).series([RETRIES, FAILURES], start, minutes, count)
     top = charts.round_top(series[RETRIES] + series[FAILURES])
     return {
         "span": span,
@@ -91,7 +143,7 @@ def _chart(span: str) -> dict[str, Any]:
         "per": "minute" if minutes == 1 else in_words(minutes * 60),
         "top": top,
         "half": top // 2,
-        "times": [timezone.now() - timedelta(minutes=minutes * count * part / 4) for part in (4, 3, 2, 1, 0)],
+        "times": [(start + minutes * count * part / 4) * 60 for part in range(5)],
         "form": "%H:%M" if span == "hour" else "%a %H:%M",
         "series": [
             charts.series(RETRIES, "retry", "retries", series[RETRIES], top),
@@ -108,4 +160,5 @@ class OverviewAdmin(_Base):  # type: ignore[valid-type,misc]
 
     def get_urls(self) -> list[Any]:
         overview = self.admin_site.admin_view(lambda request: view(self.admin_site, request))
+        overview = pages.needing_the_app(self.admin_site, overview)
         return [path("", overview, name="django_retrykit_overview_changelist")]

@@ -3,22 +3,28 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
+from celery import current_app
+from django.apps import apps
 from django.contrib import messages
 from django.contrib.admin import AdminSite
-from django.contrib.admin.models import CHANGE, LogEntry
 from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, QueryDict
 from django.template.response import TemplateResponse
 from django.urls import reverse
 from django.utils.http import url_has_allowed_host_and_scheme
 
+from celery_retrykit.diagnosis import project_app
 from celery_retrykit.log import error_line
 from celery_retrykit.operations import readiness
+from celery_retrykit.operations.errors import RequeueError
+from celery_retrykit.outages import is_outage
+from celery_retrykit.outages.words import cannot_reach
+from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.runtime import Runtime, get_runtime
 from celery_retrykit.text import count_of
 from django_retrykit.checks import import_tasks
@@ -31,18 +37,17 @@ _PERMISSIONS |= {
     "override": "override_policy",
     "erase": "erase_failedjob",
 }
+#: The admin's flag for a change. Its module can be imported only where the admin is installed.
+_CHANGE = 2
 
+#: Each tab answers one question, and has these pages. It leads to the first.
 _TABS = {
-    "overview": "Overview",
-    "incidents": "Incidents",
-    "changelist": "Failed jobs",
-    "batches": "Batches",
-    "waiting": "Waiting",
-    "breakers": "Breakers",
-    "pauses": "Pauses",
-    "policies": "Policies",
-    "trends": "Trends",
-    "activity": "Activity",
+    "Overview": {"overview": "Overview"},
+    "Jobs": {"jobs": "All jobs", "waiting": "Waiting"},
+    "Failures": {"incidents": "Incidents", "changelist": "Failed jobs", "batches": "Batches"},
+    "Systems": {"queues": "Queues", "workers": "Workers", "breakers": "Breakers"},
+    "Changes": {"pauses": "Pauses", "policies": "Policies", "erase": "Erase", "activity": "Activity"},
+    "Trends": {"trends": "Trends"},
 }
 
 
@@ -63,16 +68,35 @@ def page(
 ) -> TemplateResponse:
     request.current_app = site.name
     own = {"opts": FailedJob._meta, "title": title, **shared(site, request, tab or template)}
+    context["troubles"] = readiness.one_for_each_server(get_runtime(), context.get("troubles", []))
     return TemplateResponse(
         request, f"django_retrykit/{template}.html", site.each_context(request) | own | context
     )
 
 
+def needing_the_app(site: AdminSite, view: Callable[..., Any]) -> Callable[..., Any]:
+    """Refuse a page until the project's Celery app is imported. It would otherwise use the wrong broker."""
+
+    def refuse(request: HttpRequest) -> TemplateResponse:
+        require(request)
+        request.current_app = site.name
+        context = site.each_context(request) | {"title": "Retrykit", "problem": project_app.NOT_LOADED}
+        return TemplateResponse(request, "django_retrykit/no_app.html", context, status=503)
+
+    @wraps(view)
+    def checked(request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        if project_app.is_loaded(current_app):
+            return view(request, *args, **kwargs)
+        return site.admin_view(refuse)(request)
+
+    return checked
+
+
 def shared(site: AdminSite, request: HttpRequest, tab: str) -> dict[str, Any]:
     context = {
-        "tabs": tabs(site, tab),
+        **_navigation(site, request, tab),
         "may": {verb: may(request, verb) for verb in _PERMISSIONS},
-        # Each form says when the person looked, which also tells a double click from a second decision.
+        # Each form carries the time at which it was drawn. That tells a double click from a second decision.
         "as_of": repr(time.time()),
         "drawn_at": time.time(),
         "environment": get_runtime().scope.environment,
@@ -115,17 +139,35 @@ def say_skipped(request: HttpRequest, skipped: Counter[str]) -> None:
         messages.warning(request, f"{count_of(count)} skipped: {why}.")
 
 
-def tabs(site: AdminSite, current: str) -> list[tuple[str, str, bool]]:
-    return [(label, address(site, name), name == current) for name, label in _TABS.items()]
+def _navigation(
+    site: AdminSite, request: HttpRequest, current: str
+) -> dict[str, list[tuple[str, str, bool]]]:
+    """The tabs, and the pages of the current one: each with its label, its address, and whether it is current."""
+    own = next((names for names in _TABS.values() if current in names), {})
+    return {
+        "tabs": [(label, address(site, next(iter(names))), names is own) for label, names in _TABS.items()],
+        "subtabs": [
+            (label, address(site, name), name == current)
+            for name, label in own.items()
+            if name != "erase" or may(request, "erase")
+        ],
+    }
 
 
 @contextmanager
 def reaching(what: str, troubles: list[str]) -> Iterator[None]:
-    """The console is needed most during an outage, so one store's does not take a page down."""
+    """Add an error to the page's troubles, and go on. The console is needed most while a store is down."""
     try:
         yield
     except Exception as error:
-        troubles.append(f"Cannot reach {what}: {error_line(error)}")
+        troubles.append(cannot_reach(what, error))
+
+
+def in_words(error: Exception) -> str:
+    """Why an action failed."""
+    if isinstance(error, RequeueError | PolicyError):
+        return str(error)
+    return cannot_reach("a server", error) if is_outage(error) else f"{error_line(error)}."
 
 
 def runtime_with_tasks() -> Runtime:
@@ -147,16 +189,20 @@ def person(request: HttpRequest) -> str:
 
 
 def log(request: HttpRequest, jobs: Iterable[FailedJob], message: str) -> None:
-    user: Any = request.user
-    rows: Any = jobs
-    LogEntry.objects.log_actions(user.pk, rows, CHANGE, message)
+    if entries := _admin_log(request):
+        entries.log_actions(request.user.pk, jobs, _CHANGE, message)
 
 
 def log_other(request: HttpRequest, subject: str, message: str) -> None:
-    """For what is no row: a batch, a breaker or a parked job."""
-    user: Any = request.user
+    """Add to the admin's log an action on something that is not a row: a batch, a breaker or a parked job."""
     # This log is not encrypted, so it gets no key and no part. The log of actions has those.
     plain = re.split(r"\[|, for ", subject)[0].encode("ascii", "backslashreplace").decode()
-    LogEntry.objects.create(
-        user_id=user.pk, object_repr=plain[:200], action_flag=CHANGE, change_message=message
-    )
+    if entries := _admin_log(request):
+        entries.create(
+            user_id=request.user.pk, object_repr=plain[:200], action_flag=_CHANGE, change_message=message
+        )
+
+
+def _admin_log(request: HttpRequest) -> Any:
+    """The `console` command has neither a user of the project's, nor perhaps the admin's table."""
+    return request.user.pk is not None and apps.get_model("admin", "LogEntry").objects

@@ -3,18 +3,26 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from celery import Task
 from django.contrib.admin import AdminSite
 from django.http import HttpRequest, HttpResponse
 
-from celery_retrykit.checks import problems
-from celery_retrykit.coverage import Coverage, coverage
+from celery_retrykit.diagnosis.checks import problems
+from celery_retrykit.diagnosis.coverage import Coverage, coverage
+from celery_retrykit.diagnosis.own_limits import own_limits
 from celery_retrykit.execution.cover import cover_of
-from celery_retrykit.operations import overrides
+from celery_retrykit.operations.controls import overrides
 from celery_retrykit.policy.backoff import Computed
 from celery_retrykit.policy.describe import Explanation, explain
+from celery_retrykit.policy.retry_policy import RetryPolicy
 from django_retrykit.admin import charts, pages
 
 _MOST_DRAWN = 60
+
+
+def _explain(task: Task, policy: RetryPolicy) -> Explanation:
+    words = explain(policy)
+    return words._replace(rest=(*words.rest, *own_limits(task)))
 
 
 def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
@@ -30,7 +38,7 @@ def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
             waits = () if isinstance(policy.backoff, Computed) else tuple(policy.schedule(_MOST_DRAWN))
             groups[
                 f"({each.task})" if each.task in changes else each.policy_name,
-                explain(policy),
+                _explain(app.tasks[each.task], policy),
                 each.on_crash,
                 waits,
             ].append(each.task)
@@ -44,7 +52,7 @@ def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
             "on_crash": on_crash,
             "tasks": tasks,
             "names": tasks if name.startswith("(") else [name],
-            "is_overridden": words != explain(cover_of(app.tasks[tasks[0]]).policy),
+            "is_overridden": words != _explain(task := app.tasks[tasks[0]], cover_of(task).policy),
             "is_drawn": bool(waits),
             "attempts": charts.attempts_on_axis(waits, end),
         }

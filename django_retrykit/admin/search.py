@@ -8,7 +8,7 @@ from django.db import connections
 from django.db.models import Exists, Func, OuterRef, Q, Subquery, TextField
 from django.db.models.lookups import IsNull
 
-from celery_retrykit.operations.search import Word
+from celery_retrykit.operations.search.query import Word
 from celery_retrykit.stores.index import Wanted
 from celery_retrykit.text import SEALED
 from django_retrykit.models import FailedJob, FailedJobQuerySet
@@ -27,7 +27,7 @@ class _Source(NamedTuple):
     """One way in which a row can match a word."""
 
     condition: Q
-    #: The rows that do, unless they are many.
+    #: The primary keys of the matching rows, unless there are many.
     keys: list[int]
 
     @property
@@ -56,7 +56,7 @@ class Search:
 
     def _sources(self, word: Word) -> Iterator[_Source]:
         is_indexed = indexes_words(self.alias)
-        whole = [self._having(piece) for piece in word.pieces] if is_indexed else []
+        whole = [self._having(piece) for piece in word.pieces]
         yield from map(self._having, word.exact)
         if whole:
             yield self._all_of(whole)
@@ -68,7 +68,7 @@ class Search:
             yield self._source(starts_with(self.alias, "task_id", prefix))
         if not is_indexed and len(word.text) >= _SHORTEST_TRIGRAM:
             yield self._source(Q(searched__icontains=word.text))
-        elif not (whole and all(not source.is_rare for source in whole)):
+        elif not (is_indexed and whole and all(not source.is_rare for source in whole)):
             is_plain = ~Q(exception_message__startswith=SEALED)
             texts = [Q(**{f"{name}__icontains": word.text}) for name in SEARCHED]
             texts[-1] &= is_plain

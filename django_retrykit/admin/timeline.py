@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from celery_retrykit.jobs.rows import LATE_END
+from celery_retrykit.jobs.rows import LATE_END, NOT_CRASHED
+from celery_retrykit.policy.decision import Reason
 from celery_retrykit.policy.durations import in_words
 from celery_retrykit.redaction import MASK, Redactor
 
@@ -21,13 +22,20 @@ _TITLES = {
     "run_now": "Made due",
     "resolved": "Succeeded",
     "stopped": "Stopped before it could run",
+    NOT_CRASHED: "Its worker was alive after all, and ended the attempt",
     LATE_END: "The run that was under way {outcome}",
+}
+_TITLES_IF_LOST = {"gave_up": "Taken for lost", NOT_CRASHED: "It turned up, and went on"}
+_OF_ITS_PROGRESS = {
+    "afresh": ", to start afresh",
+    "run": ", to run the interrupted step again",
+    "skip": ", to skip the interrupted step",
 }
 _ADDITIONS = {"queue": "to the queue", "by": "by"}
 
 
 def entries(history: list[dict[str, Any]], redactor: Redactor) -> Iterator[dict[str, Any]]:
-    last_number, last_error = 0, None
+    last_number, last_error, is_lost = 0, None, False
     runs = [event for event in history if event["event"] != "run_now"]
     following = {id(event): after for event, after in zip(runs, [*runs[1:], None], strict=False)}
     for event in history:
@@ -47,10 +55,13 @@ def entries(history: list[dict[str, Any]], redactor: Redactor) -> Iterator[dict[
         }
         words["outcome"] = {"resolved": "succeeded"}.get(words.get("outcome", ""), words.get("outcome"))
         title = _TITLES[name].format_map(words) if name in _TITLES else name.replace("_", " ").capitalize()
+        is_lost = event.get("reason") == Reason.LOST if name == "gave_up" else is_lost
+        title = _TITLES_IF_LOST.get(name, title) if is_lost else title
         title += "".join(f" {word} {event[key]}" for key, word in _ADDITIONS.items() if event.get(key))
+        title += _OF_ITS_PROGRESS.get(event.get("progress", ""), "")
         yield {
             "kind": name,
-            "title": title + ", while a run was under way" * bool(event.get("under_way")),
+            "title": title + (", while a run was under way" if event.get("under_way") else ""),
             "batch": event.get("batch"),
             "at": datetime.fromisoformat(event["at"]),
             "error_type": error[0],
@@ -66,7 +77,7 @@ def _changes(event: dict[str, Any], redactor: Redactor) -> Iterator[str]:
             yield name
             continue
         old, new = (
-            text and (MASK if redactor.is_secret(name) else redactor.text(text))
+            text and (MASK if any(map(redactor.is_secret, name.split("."))) else redactor.text(text))
             for text in event["values"][name]
         )
         yield f"{name}: {old or '(not given)'} \u2192 {new or '(removed)'}"
@@ -77,9 +88,9 @@ def _wait(event: dict[str, Any], following: dict[str, Any] | None) -> str | None
         return None
     if following is None:
         return f"A wait of {in_words(planned)} began"
-    # No wait is longer than the time to the next entry, which is all that an earlier release has kept.
+    # Without "waited", the wait was about as planned, unless the next entry came sooner than that.
     gap = (datetime.fromisoformat(following["at"]) - datetime.fromisoformat(event["at"])).total_seconds()
     waited = event.get("waited", planned if gap > planned - 1 or gap < 0 else gap)
-    return f"Waited {in_words(waited)}" + f" ({in_words(planned)} was planned)" * (
-        in_words(waited) != in_words(planned)
+    return f"Waited {in_words(waited)}" + (
+        f" ({in_words(planned)} was planned)" if in_words(waited) != in_words(planned) else ""
     )

@@ -15,6 +15,12 @@ _SERIES = (
     ("resolved", "succeeded after retrying", "succeeded after retrying", "succeeded_after_retry"),
     ("failures", "gave up", "gave up", "give_ups"),
 )
+_COLUMNS = {
+    "task": "Task",
+    "retries": "Retries",
+    "give_ups": "Gave up",
+    "succeeded_after_retry": "Succeeded after retrying",
+}
 _MOST_TASKS = 200
 
 
@@ -48,6 +54,8 @@ def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
         ],
     }
     tasks = [(name, counts) for name, counts in by_task.items() if task in (None, name)]
+    order = request.GET["sort"] if request.GET.get("sort") in _COLUMNS else "give_ups"
+    tasks.sort(key=lambda each: each[0] if order == "task" else -getattr(each[1], str(order)))
     return pages.page(
         site,
         request,
@@ -55,6 +63,8 @@ def view(site: AdminSite, request: HttpRequest) -> HttpResponse:
         "Trends",
         chart=chart,
         task=task,
+        columns=_COLUMNS.items(),
+        order=order,
         tasks=tasks[:_MOST_TASKS],
         more=len(tasks[_MOST_TASKS:]),
     )

@@ -9,11 +9,11 @@ from django.contrib.admin import AdminSite
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
 
-from celery_retrykit.log import error_line
-from celery_retrykit.operations import parked_search, search
 from celery_retrykit.operations.backlog import measure_backlog, measure_unsent
 from celery_retrykit.operations.errors import RequeueError
-from celery_retrykit.operations.parked_search import STATES, Found, ParkedFilter
+from celery_retrykit.operations.search import parked_search
+from celery_retrykit.operations.search import query as search
+from celery_retrykit.operations.search.parked_search import STATES, Found, ParkedFilter
 from celery_retrykit.operations.waiting import Handler
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.text import count_of, one_line
@@ -22,7 +22,7 @@ from django_retrykit.admin.search import Search
 from django_retrykit.models import FailedJob
 from django_retrykit.templatetags.retrykit import masked
 
-_PER_PAGE, _BESIDE = 100, 5
+_PER_PAGE = 100
 #: One click on a whole filter takes at most so many jobs, and so many seconds.
 _MOST_AT_ONCE, _LONGEST = 20_000, 20.0
 _MOST_NAMED = 1000
@@ -40,9 +40,8 @@ def list_view(site: AdminSite, request: HttpRequest) -> HttpResponse:
     context: dict[str, Any] = {}
     with pages.reaching("the counts of waiting jobs", [] if found.troubles else troubles):
         context["unsent"] = measure_unsent(runtime)
-        context["backlog"] = (
-            measure_backlog(runtime) if where == ParkedFilter() else None
-        )  # it counts them all
+        # It counts all the jobs, so it is not shown beside a filter.
+        context["backlog"] = measure_backlog(runtime) if where == ParkedFilter() else None
     if where and where.words:
         context["failed_too"] = (
             Search(list(where.words)).narrow(FailedJob.objects.order_by())[:_PER_PAGE].count()
@@ -64,18 +63,6 @@ def list_view(site: AdminSite, request: HttpRequest) -> HttpResponse:
         choices={name: sorted(filter(None, known))[:100] for name, known in labels.items()},
         **context,
     )
-
-
-def beside_a_search(query: str) -> dict[str, Any]:
-    """For the list of failed jobs: the waiting ones that its search finds too."""
-    if not query.strip():
-        return {}
-    _, found = _find({"q": query}, _PER_PAGE)
-    if FailedJob.objects.filter(part=None).exists():
-        found.troubles.append(
-            "Some rows are not indexed yet, so no argument finds them. Workers see to that."
-        )
-    return {"waiting": found, "waiting_shown": found.jobs[:_BESIDE], "troubles": found.troubles}
 
 
 def _find(given: Any, most: int) -> tuple[ParkedFilter | None, Found]:
@@ -107,11 +94,14 @@ def _act(site: AdminSite, request: HttpRequest) -> HttpResponse:
         _, found = _find(filters, _MOST_AT_ONCE)
         chosen = [job.key for job in found.jobs if (job.since or 0) <= (handler.as_of or time.time())]
         handler.skipped += Counter({"parked after you looked": len(found.jobs) - len(chosen)})
-        for trouble in found.troubles + ["More jobs may match. Do it again to reach them."] * found.is_cut:
+        if found.is_cut:
+            found.troubles.append("More jobs may match. Do it again to reach them.")
+        for trouble in found.troubles:
             messages.warning(request, trouble)
     elif not chosen:
         messages.warning(request, "No job is selected.")
-    _carry_out(request, handler, action, chosen)
+    with handler:
+        _carry_out(request, handler, action, chosen)
     return HttpResponseRedirect(back)
 
 
@@ -121,11 +111,10 @@ def _carry_out(request: HttpRequest, handler: Handler, action: str, chosen: list
         key, _, token = one_line(each, 200).partition(":")
         try:
             if time.monotonic() > deadline:
-                raise TimeoutError("One click does no more than this. Do it again for the rest")
+                raise RequeueError("One click does no more than this. Do it again for the rest.")
             handler.run_now(key, token) if action == "run" else handler.cancel(key)
         except Exception as error:
-            why = str(error) if isinstance(error, TimeoutError) else error_line(error)
-            messages.error(request, f"{count_of(len(chosen) - index)} not changed. {why}.")
+            messages.error(request, f"{count_of(len(chosen) - index)} not changed. {pages.in_words(error)}")
             break
     if count := len(handler.done) + handler.repeats:
         done = "due now. A guard that still refuses one holds it again."
@@ -143,7 +132,7 @@ def _confirm(
     site: AdminSite, request: HttpRequest, action: str, filters: QueryDict, back: str
 ) -> HttpResponse:
     _, found = _find(filters, _MOST_AT_ONCE)
-    groups = Counter((job.task_name, job.about.part if job.about else "") for job in found.jobs)
+    groups = Counter((job.task_name, masked(job.about.part, job) if job.about else "") for job in found.jobs)
     is_named = len(found.jobs) <= _MOST_NAMED and not found.is_cut
     count = count_of(len(found.jobs))
     return pages.page(
@@ -156,6 +145,7 @@ def _confirm(
         action=action,
         found=found,
         groups=groups.most_common(50),
+        in_workflows=sum(bool(job.about and job.about.outline) for job in found.jobs),
         foreign=pages.foreign(job.environment for job in found.jobs),
         seen=" ".join(f"{job.key}:{job.token}" for job in found.jobs) if is_named else "",
         back=back,

@@ -3,9 +3,10 @@ import django.utils.timezone
 from django.db import migrations, models
 
 import django_retrykit.models
+from django_retrykit.migrations._resumable import ResumableMigration
 
 
-class Migration(migrations.Migration):
+class Migration(ResumableMigration):
     initial = True
 
     dependencies = []

@@ -5,6 +5,9 @@ from typing import Any
 
 from django.db import DatabaseError, migrations, transaction
 
+from celery_retrykit.outages import is_outage
+from django_retrykit.migrations._resumable import ResumableMigration
+
 CREATE = """
 CREATE INDEX retrykit_search ON django_retrykit_failedjob USING gin (
     UPPER(task_name || ' ' || task_id || ' ' || exception_type || ' ' || exception_message) gin_trgm_ops
@@ -20,6 +23,8 @@ def create(apps: Any, editor: Any) -> None:
             editor.execute("CREATE EXTENSION IF NOT EXISTS pg_trgm")
             editor.execute(CREATE)
     except DatabaseError as error:
+        if is_outage(error):  # an interruption, after which `migrate` is run again
+            raise
         warnings.warn(
             f"Searching failed jobs will be slow in a large table, for want of pg_trgm: {error}", stacklevel=1
         )
@@ -30,6 +35,6 @@ def drop(apps: Any, editor: Any) -> None:
         editor.execute("DROP INDEX IF EXISTS retrykit_search")
 
 
-class Migration(migrations.Migration):
+class Migration(ResumableMigration):
     dependencies = [("django_retrykit", "0001_initial")]
     operations = [migrations.RunPython(create, drop, hints={"model_name": "failedjob"})]

@@ -1,8 +1,8 @@
 """A lane for each parked job, and one more reason to give up. No table is rewritten, and no writer waits."""
 
-from typing import Any
-
 from django.db import migrations, models
+
+from django_retrykit.migrations._resumable import AddIndexBesideWriters, ResumableMigration
 
 REASONS = (
     "exhausted",
@@ -17,16 +17,7 @@ REASONS = (
 )
 
 
-class AddIndexBesideWriters(migrations.AddIndex):
-    def database_forwards(self, app_label: str, editor: Any, from_state: Any, to_state: Any) -> None:
-        model = to_state.apps.get_model(app_label, self.model_name)
-        if editor.connection.vendor != "postgresql" or editor.connection.in_atomic_block:
-            super().database_forwards(app_label, editor, from_state, to_state)
-        elif self.allow_migrate_model(editor.connection.alias, model):
-            editor.add_index(model, self.index, concurrently=True)
-
-
-class Migration(migrations.Migration):
+class Migration(ResumableMigration):
     atomic = False
     dependencies = [("django_retrykit", "0002_search_index")]
     operations = [

@@ -1,13 +1,11 @@
 """The outbox, unique jobs and the results of Django's tasks. No table is rewritten, and no writer waits."""
 
-from importlib import import_module
-
 from django.db import migrations, models
 
-AddIndexBesideWriters = import_module("django_retrykit.migrations.0003_lanes").AddIndexBesideWriters
+from django_retrykit.migrations._resumable import AddIndexBesideWriters, ResumableMigration
 
 
-class Migration(migrations.Migration):
+class Migration(ResumableMigration):
     atomic = False
     dependencies = [("django_retrykit", "0003_lanes")]
     operations = [

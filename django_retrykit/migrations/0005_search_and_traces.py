@@ -7,8 +7,9 @@ from importlib import import_module
 
 from django.db import migrations, models
 
-_lanes = import_module("django_retrykit.migrations.0003_lanes")
-REASONS = (*_lanes.REASONS, "cancelled")
+from django_retrykit.migrations._resumable import AddIndexBesideWriters, ResumableMigration
+
+REASONS = (*import_module("django_retrykit.migrations.0003_lanes").REASONS, "cancelled")
 _PLAIN = {"default_permissions": ()}
 
 
@@ -16,7 +17,7 @@ def _id() -> tuple[str, models.BigAutoField]:
     return "id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")
 
 
-class Migration(migrations.Migration):
+class Migration(ResumableMigration):
     atomic = False
     dependencies = [("django_retrykit", "0004_outbox")]
     operations = [
@@ -33,16 +34,16 @@ class Migration(migrations.Migration):
         migrations.AddField("parkedjob", "number", models.BigIntegerField(null=True)),
         migrations.AddField("batchmember", "fate", models.CharField(max_length=16, null=True)),
         migrations.AddField("batchmember", "exception_type", models.CharField(max_length=255, null=True)),
-        _lanes.AddIndexBesideWriters(
+        AddIndexBesideWriters(
             "failedjob", models.Index(fields=["part", "failed_at"], name="retrykit_by_part")
         ),
-        _lanes.AddIndexBesideWriters(
+        AddIndexBesideWriters(
             "failedjob",
             models.Index(
                 fields=["status", "fingerprint", "part", "failed_at"], name="retrykit_parts_of_cause"
             ),
         ),
-        _lanes.AddIndexBesideWriters("parkedjob", models.Index(fields=["number"], name="retrykit_by_number")),
+        AddIndexBesideWriters("parkedjob", models.Index(fields=["number"], name="retrykit_by_number")),
         migrations.CreateModel(
             "RowTerm",
             [

@@ -2,8 +2,10 @@
 
 from django.db import migrations, models
 
+from django_retrykit.migrations._resumable import ResumableMigration
 
-class Migration(migrations.Migration):
+
+class Migration(ResumableMigration):
     dependencies = [("django_retrykit", "0005_search_and_traces")]
     operations = [
         migrations.CreateModel(

@@ -4,11 +4,13 @@ from importlib import import_module
 
 from django.db import migrations, models
 
+from django_retrykit.migrations._resumable import ResumableMigration
+
 REASONS = (*import_module("django_retrykit.migrations.0005_search_and_traces").REASONS, "erased")
 _OPTIONS = import_module("django_retrykit.migrations.0006_controls").Migration.operations[-1].options
 
 
-class Migration(migrations.Migration):
+class Migration(ResumableMigration):
     dependencies = [("django_retrykit", "0006_controls")]
     operations = [
         migrations.AddField(

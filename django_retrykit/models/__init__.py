@@ -1,3 +1,5 @@
+from django_retrykit.models.chords import ChordPart, ChordRecord
+from django_retrykit.models.dispatchers import LiveDispatcher
 from django_retrykit.models.jobs import (
     AT_ONCE,
     FailedJob,
@@ -8,42 +10,66 @@ from django_retrykit.models.jobs import (
     Selection,
     new_job_id,
 )
+from django_retrykit.models.resuming import ProgressEntry, Turn
 from django_retrykit.models.tables import (
     BatchMember,
     Control,
     Incident,
+    LiveWorker,
     LoggedAction,
     Mark,
+    MergedSend,
     Overview,
     ParkedJob,
     ParkedTerm,
+    Start,
     StoredBatch,
     Tally,
     TaskRecord,
     Trend,
     UniqueKey,
 )
+from django_retrykit.models.tracking import (
+    Cancellation,
+    RecentErasure,
+    TrackedJob,
+    TrackedTerm,
+    TrackingReport,
+)
 
 __all__ = [
     "AT_ONCE",
     "BatchMember",
+    "Cancellation",
+    "ChordPart",
+    "ChordRecord",
     "Control",
     "FailedJob",
     "FailedJobQuerySet",
     "Incident",
+    "LiveDispatcher",
+    "LiveWorker",
     "LoggedAction",
     "Mark",
+    "MergedSend",
     "MessagePart",
     "Overview",
     "ParkedJob",
     "ParkedTerm",
+    "ProgressEntry",
+    "RecentErasure",
     "Requeued",
     "RowTerm",
     "Selection",
+    "Start",
     "StoredBatch",
     "Tally",
     "TaskRecord",
+    "TrackedJob",
+    "TrackedTerm",
+    "TrackingReport",
     "Trend",
+    "Turn",
     "UniqueKey",
     "new_job_id",
 ]

@@ -37,7 +37,7 @@ class SealedText(_Sealed, models.TextField):
 
 
 class SealedLabel(_Sealed, models.CharField):
-    """It can still be compared with a text."""
+    """An encrypted text that a query can still compare with a plain one."""
 
     is_alike = True
 

@@ -2,20 +2,25 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 from uuid import uuid4
 
 from django.db import models
 from django.utils import timezone
 
-from celery_retrykit.operations import batches, search
-from celery_retrykit.operations.requeue import ONE_BY_ONE, REQUEUEABLE, Requeuer
+from celery_retrykit.operations.errors import RequeueError
+from celery_retrykit.operations.rates import check_rate
+from celery_retrykit.operations.requeue import batches
+from celery_retrykit.operations.requeue.actions import ONE_BY_ONE, REQUEUEABLE, Requeuer
+from celery_retrykit.operations.requeue.resuming import PACED_ONLY_RESUMES, Resuming
+from celery_retrykit.operations.search import query as search
 from celery_retrykit.policy.decision import Reason
 from celery_retrykit.runtime import get_runtime
 from celery_retrykit.settings import get_settings
 from celery_retrykit.stores.failures import ROW_FORMAT, Status
 from celery_retrykit.stores.index import DIGITS, PATH_LIMIT, Wanted
 from django_retrykit.models.fields import SealedHistory, SealedLabel, SealedText
+from django_retrykit.models.quiet import LockingQuerySet, QuietModel
 
 #: The most rows that are requeued inside the call.
 AT_ONCE = 1000
@@ -37,7 +42,7 @@ class Requeued(int):
     batch: batches.RequeueBatch | None = None
 
 
-class FailedJobQuerySet(models.QuerySet["FailedJob"]):
+class FailedJobQuerySet(LockingQuerySet["FailedJob"]):
     def requeue(
         self,
         rate: float | None = None,
@@ -46,23 +51,28 @@ class FailedJobQuerySet(models.QuerySet["FailedJob"]):
         title: str = "",
         queue: str | None = None,
         any_environment: bool = False,
+        afresh: bool = False,
     ) -> Requeued:
         """Requeue the failed rows among these, and return how many that is.
 
         With a `rate`, in jobs a second, or with more than 1,000 rows, a dispatcher does it as a batch.
         Rows that an unfinished batch is to send are left to it, and those of another environment
-        are left alone unless `any_environment` is set.
+        are left alone unless `any_environment` is set. With `afresh`, the jobs forget their progress.
         """
         if not any_environment:
             return self.of_this_environment().requeue(
-                rate, by=by, title=title, queue=queue, any_environment=True
+                rate, by=by, title=title, queue=queue, any_environment=True, afresh=afresh
             )
-        runtime, rate = get_runtime(), None if rate is None else batches.check_rate(rate)
+        runtime, rate = get_runtime(), None if rate is None else check_rate(rate)
         is_large = self.unsliced().filter(status=Status.FAILED).order_by()[AT_ONCE:].exists()
-        if (rate or is_large) and not runtime.app.conf.task_always_eager:
+        if rate and afresh:
+            raise RequeueError(PACED_ONLY_RESUMES)
+        if (rate or is_large) and not afresh and not runtime.app.conf.task_always_eager:
             batch, count = batches.start(runtime, Selection(self), rate, by, title or self.title(), queue)
         else:
-            with Requeuer(runtime, by, queue=queue, any_environment=True) as requeuer:
+            with Requeuer(
+                runtime, by, queue=queue, any_environment=True, resuming=Resuming(afresh)
+            ) as requeuer:
                 batch, count = None, requeuer.requeue_all(Selection(self))
         requeued = Requeued(count)
         requeued.batch = batch
@@ -75,7 +85,7 @@ class FailedJobQuerySet(models.QuerySet["FailedJob"]):
             return sum(requeuer.discard(job.job_id, job.generation) for job in jobs.with_status())
 
     def of_this_environment(self) -> "FailedJobQuerySet":
-        """With those that were stored without a name."""
+        """The rows of this environment, and those that were stored with no environment."""
         return self.unsliced().filter(
             models.Q(environment=None) | models.Q(environment=get_settings().scope.environment)
         )
@@ -90,12 +100,13 @@ class FailedJobQuerySet(models.QuerySet["FailedJob"]):
         return self.filter(*(models.Q(pk__in=terms_like(wanted).values("job")) for wanted in terms))
 
     def title(self) -> str:
-        """For a batch of the failed rows among these."""
-        kinds = self.unsliced().filter(status=Status.FAILED).order_by("-failed_at")
+        """A title for a batch of the failed rows among these or, if there are none, of the others."""
+        failed = self.unsliced().filter(status=Status.FAILED)
+        kinds = (failed if failed.exists() else self.unsliced()).order_by("-failed_at")
         return batches.title_for(kinds.values_list("task_name", "exception_type", "part")[:AT_ONCE])
 
     def with_status(self, statuses: Sequence[str] = (Status.FAILED,)) -> Iterator["FailedJob"]:
-        """Page by page, and each row once, however soon it fails again."""
+        """Go through the rows a page at a time. Each comes once, even if it fails again meanwhile."""
         rows = self.unsliced().filter(status__in=statuses).order_by("pk")
         names = ("pk", "job_id", "generation", "status", "task_name", "task_id")
         last = 0
@@ -116,12 +127,13 @@ class FailedJobQuerySet(models.QuerySet["FailedJob"]):
 
 @dataclass
 class Selection:
-    """The failed rows of a queryset, as a batch's members. The database copies them by itself."""
+    """The rows of a queryset that have these statuses, as a batch's members. The database copies them by itself."""
 
     jobs: FailedJobQuerySet
+    statuses: tuple[str, ...] = (Status.FAILED,)
 
     def __iter__(self) -> Iterator[tuple[str, int]]:
-        return ((job.job_id, job.generation) for job in self.jobs.with_status())
+        return ((job.job_id, job.generation) for job in self.jobs.with_status(self.statuses))
 
 
 class OnOwnDatabase(models.Manager[Any]):
@@ -160,6 +172,9 @@ class FailedJob(models.Model):
     preview = SealedText(null=True, blank=True)
     #: Null until the row is indexed.
     part = SealedLabel(max_length=255, null=True, blank=True)
+    outline = models.TextField(null=True, blank=True)
+    workflow = models.CharField(max_length=32, null=True, blank=True)
+    workflow_group = models.CharField(max_length=32, null=True, blank=True)
     environment = models.CharField(max_length=64, null=True, blank=True)
     key_id = models.CharField(max_length=8, null=True, blank=True)
     format_version = models.PositiveSmallIntegerField(default=ROW_FORMAT)
@@ -190,6 +205,7 @@ class FailedJob(models.Model):
             models.Index(fields=("queue", "failed_at"), name="retrykit_by_queue"),
             models.Index(fields=("reason", "failed_at"), name="retrykit_by_reason"),
             models.Index(fields=("part", "failed_at"), name="retrykit_by_part"),
+            models.Index(fields=("workflow", "workflow_group"), name="retrykit_by_workflow"),
             models.Index(
                 fields=("status", "fingerprint", "part", "failed_at"), name="retrykit_parts_of_cause"
             ),
@@ -207,15 +223,24 @@ class FailedJob(models.Model):
         force: bool = False,
         queue: str | None = None,
         any_environment: bool = False,
+        afresh: bool | None = None,
+        step: Literal["run", "skip"] | None = None,
+        result: Any = None,
     ) -> bool:
         """Send the job again once the current transaction commits, with other arguments if any are given.
 
         False if the row is not failed, recovered or cancelled, or was requeued since this object was loaded.
         `force` also sends a job that is requeued already, for when the broker has lost its message.
         `queue` moves it to another queue. A row of another environment raises, unless `any_environment` is set.
+
+        The job resumes where it stopped, unless `afresh` is true. With other arguments, a job that has made progress
+        needs `afresh` to be given. `step` says whether an interrupted step runs again, or is skipped with `result`.
         """
         allowed = (*REQUEUEABLE, Status.REQUEUED) if force else REQUEUEABLE
-        with Requeuer(get_runtime(), by, queue=queue, any_environment=any_environment) as requeuer:
+        resuming = Resuming(afresh, step, result)
+        with Requeuer(
+            get_runtime(), by, queue=queue, any_environment=any_environment, resuming=resuming
+        ) as requeuer:
             return self._refreshed(requeuer.requeue(self.job_id, self.generation, args, kwargs, allowed))
 
     def discard(self, *, by: str = "", any_environment: bool = False) -> bool:
@@ -231,7 +256,7 @@ class FailedJob(models.Model):
     requeue.alters_data = discard.alters_data = True  # type: ignore[attr-defined]
 
 
-class MessagePart(models.Model):
+class MessagePart(QuietModel):
     """The rest of a long message, in pieces that fit MySQL's packet limit."""
 
     job = models.ForeignKey(FailedJob, models.CASCADE, related_name="message_parts")
@@ -241,11 +266,10 @@ class MessagePart(models.Model):
         default_permissions = ()
 
 
-class RowTerm(models.Model):
+class RowTerm(QuietModel):
     """One of the terms by which a row is found (celery_retrykit.stores.index)."""
 
-    # With no constraint, an earlier release can still delete a row.
-    job = models.ForeignKey(FailedJob, models.DO_NOTHING, db_constraint=False, related_name="+")
+    job = models.ForeignKey(FailedJob, models.CASCADE, related_name="+")
     digits = models.BigIntegerField()
     path = models.CharField(max_length=PATH_LIMIT)
 
@@ -255,7 +279,7 @@ class RowTerm(models.Model):
 
 
 def starting_with(digits: str) -> models.Q:
-    """For a table of terms."""
+    """The condition for the terms that start with these digits, in either table of terms."""
     return models.Q(digits__range=[int(digits.ljust(DIGITS, filler), 16) for filler in "0f"])
 
 

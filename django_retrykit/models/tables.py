@@ -3,24 +3,29 @@
 from django.db import models
 
 from celery_retrykit.stores.activity import ACTION_FORMAT
-from celery_retrykit.stores.parking import PARKED_FORMAT
-from celery_retrykit.stores.unique import UNIQUE_FORMAT
+from celery_retrykit.stores.starts import START_FORMAT
 from django_retrykit.models.fields import SealedText
 from django_retrykit.models.jobs import FailedJob
+from django_retrykit.models.quiet import QuietModel
 
 
-class ParkedJob(models.Model):
+class ParkedJob(QuietModel):
     key = models.CharField(max_length=64, primary_key=True)
     token = models.CharField(max_length=32)
     task_id = models.CharField(max_length=255)
     task_name = models.CharField(max_length=255)
+    #: A stores.waits.WaitKind, which format 1 lacks, and the same in words.
+    kind = models.CharField(max_length=16, null=True)
     why = models.CharField(max_length=255)
+    #: While a pause holds the job: the pause, and the job's place among its jobs.
+    holder = models.CharField(max_length=64, null=True)
+    place = models.FloatField(null=True)
     #: When the job is due or, while it is leased, when its lease ends. In seconds since the epoch.
     due = models.FloatField(db_index=True)
     lease = models.CharField(max_length=32, blank=True)
-    format_version = models.PositiveSmallIntegerField(default=PARKED_FORMAT)
+    format_version = models.PositiveSmallIntegerField(default=1)
     message = models.BinaryField()
-    #: Stands for the job's queue. The first release parks jobs without one.
+    #: Stands for the job's queue. A job that version 0.1 parked has none.
     lane = models.CharField(max_length=8, null=True)
     #: For a message in the outbox: when the broker should have had it.
     unsent_since = models.FloatField(null=True)
@@ -36,10 +41,11 @@ class ParkedJob(models.Model):
             models.Index(fields=("lane", "due"), name="retrykit_by_lane"),
             models.Index(fields=("unsent_since",), name="retrykit_unsent"),
             models.Index(fields=("number",), name="retrykit_by_number"),
+            models.Index(fields=("holder", "place"), name="retrykit_by_holder"),
         )
 
 
-class ParkedTerm(models.Model):
+class ParkedTerm(QuietModel):
     job = models.BigIntegerField(db_index=True)
     digits = models.BigIntegerField()
 
@@ -48,19 +54,39 @@ class ParkedTerm(models.Model):
         indexes = (models.Index(fields=("digits", "job"), name="retrykit_parked_terms"),)
 
 
-class UniqueKey(models.Model):
+class UniqueKey(QuietModel):
     key = models.CharField(max_length=32, primary_key=True)
     job = models.CharField(max_length=32)
     task_id = models.TextField()
     token = models.CharField(max_length=32)
     expires = models.FloatField(db_index=True)
-    format_version = models.PositiveSmallIntegerField(default=UNIQUE_FORMAT)
+    format_version = models.PositiveSmallIntegerField(default=1)
+    #: The job that is in an attempt: this one, or the one that had the key before it.
+    running = models.CharField(max_length=32, null=True)
 
     class Meta:
         default_permissions = ()
 
 
-class TaskRecord(models.Model):
+class MergedSend(QuietModel):
+    """A send whose task id was known before it was merged with a unique job."""
+
+    #: A digest of `task_id`.
+    key = models.CharField(max_length=32, primary_key=True)
+    task_id = models.TextField()
+    #: The task id of the job that runs for it.
+    into = models.TextField()
+    task_name = models.TextField()
+    environment = models.CharField(max_length=64, blank=True)
+    since = models.FloatField()
+    #: When to look for the job's result again. Null for one of Django's tasks, whose result is not copied.
+    due = models.FloatField(null=True, db_index=True)
+
+    class Meta:
+        default_permissions = ()
+
+
+class TaskRecord(QuietModel):
     """What Django's tasks API can be asked about one job."""
 
     id = models.CharField(max_length=64, primary_key=True)
@@ -73,7 +99,7 @@ class TaskRecord(models.Model):
         default_permissions = ()
 
 
-class Mark(models.Model):
+class Mark(QuietModel):
     key = models.CharField(max_length=128, primary_key=True)
     count = models.PositiveBigIntegerField()
     expires = models.FloatField(db_index=True)
@@ -82,7 +108,31 @@ class Mark(models.Model):
         default_permissions = ()
 
 
-class StoredBatch(models.Model):
+class Start(QuietModel):
+    """A stores.starts.StartMark."""
+
+    key = models.CharField(max_length=64, primary_key=True)
+    state = models.CharField(max_length=16)
+    #: Null once the job is no longer running. Its message is then empty, and the mark can expire.
+    worker = models.CharField(max_length=32, null=True, db_index=True)
+    token = models.CharField(max_length=32, blank=True)
+    message = models.BinaryField()
+    expires = models.FloatField(null=True, db_index=True)
+    format_version = models.PositiveSmallIntegerField(default=START_FORMAT)
+
+    class Meta:
+        default_permissions = ()
+
+
+class LiveWorker(QuietModel):
+    name = models.CharField(max_length=32, primary_key=True)
+    beats = models.PositiveBigIntegerField()
+
+    class Meta:
+        default_permissions = ()
+
+
+class StoredBatch(QuietModel):
     id = models.CharField(max_length=32, primary_key=True)
     revision = models.PositiveBigIntegerField()
     status = models.CharField(max_length=16, db_index=True)
@@ -98,7 +148,7 @@ class StoredBatch(models.Model):
         default_permissions = ()
 
 
-class BatchMember(models.Model):
+class BatchMember(QuietModel):
     # With no constraints, a hundred thousand are inserted at once, and a row is pruned without a look here.
     batch_id = models.CharField(max_length=32)
     job = models.ForeignKey(
@@ -114,7 +164,7 @@ class BatchMember(models.Model):
         indexes = (models.Index(fields=("batch_id", "job"), name="retrykit_by_batch"),)
 
 
-class Incident(models.Model):
+class Incident(QuietModel):
     """A cause of failures, described by its first one, and what has been announced of it."""
 
     fingerprint = models.CharField(max_length=32, primary_key=True)
@@ -123,14 +173,13 @@ class Incident(models.Model):
     exception_type = models.CharField(max_length=255)
     exception_message = SealedText()
     is_open = models.BooleanField(default=False)
-    is_mailed = models.BooleanField(default=False)
     was_cleared = models.BooleanField(default=False)
 
     class Meta:
         default_permissions = ()
 
 
-class Tally(models.Model):
+class Tally(QuietModel):
     """How many retries, failures, or failures of one cause there were in one minute since the epoch."""
 
     key = models.CharField(max_length=32)
@@ -142,7 +191,7 @@ class Tally(models.Model):
         constraints = (models.UniqueConstraint(fields=("key", "minute"), name="retrykit_one_tally"),)
 
 
-class Trend(models.Model):
+class Trend(QuietModel):
     """The count of a stores.trends.Point."""
 
     #: Stands for the other three.
@@ -156,7 +205,7 @@ class Trend(models.Model):
         default_permissions = ()
 
 
-class LoggedAction(models.Model):
+class LoggedAction(QuietModel):
     """A stores.activity.Action."""
 
     at = models.FloatField(db_index=True)
@@ -171,7 +220,7 @@ class LoggedAction(models.Model):
         default_permissions = ()
 
 
-class Control(models.Model):
+class Control(QuietModel):
     """A stores.controls.Record."""
 
     kind = models.CharField(max_length=16)

@@ -13,7 +13,6 @@ from django_retrykit.stores.failures import ascii_only
 
 _FIELDS = [field.name for field in dataclasses.fields(Action)]
 _KEPT_FOR = 90 * 86400.0
-_PRUNED_AT_ONCE = 500
 
 
 class DatabaseActivity:
@@ -50,7 +49,5 @@ class DatabaseActivity:
                 count += entry.update(subject=new.subject, detail=new.detail)
         return count
 
-    def prune(self) -> float:
-        old = self._actions.filter(at__lt=time.time() - _KEPT_FOR)
-        keys = list(old.values_list("pk", flat=True)[:_PRUNED_AT_ONCE])
-        return 0.2 if old.filter(pk__in=keys).delete()[0] == _PRUNED_AT_ONCE else 3600.0
+    def expired(self) -> QuerySet[LoggedAction]:
+        return self._actions.filter(at__lt=time.time() - _KEPT_FOR)

@@ -17,12 +17,13 @@ from celery_retrykit.stores.batches import (
     Batch,
     BatchStatus,
     Fate,
-    FirstAttempts,
     Member,
+    Reports,
     Share,
 )
 from celery_retrykit.stores.failures import Row, Status
-from django_retrykit.models import BatchMember, FailedJob, FailedJobQuerySet, Mark, Selection, StoredBatch
+from django_retrykit.models import BatchMember, FailedJob, FailedJobQuerySet, Selection, StoredBatch
+from django_retrykit.stores.facts import DatabaseFacts
 from django_retrykit.stores.failures import row_of
 
 _BATCH = TypeAdapter(Batch)
@@ -47,12 +48,12 @@ class DatabaseBatches:
 
     def create(self, batch: Batch, members: Iterable[tuple[str, int]]) -> int:
         with transaction.atomic(self.alias):
-            self._take_turn()
+            DatabaseFacts(self.alias).lock_until_commit("creating a batch")
             if self._batches.filter(pk=batch.id).exists():
                 return 0
             if isinstance(members, Selection):
                 total = self._copy(
-                    batch.id, self.unowned(members.jobs.unsliced().filter(status=Status.FAILED))
+                    batch.id, self.unowned(members.jobs.unsliced().filter(status__in=members.statuses))
                 )
             else:
                 total, rest = 0, iter(members)
@@ -62,17 +63,6 @@ class DatabaseBatches:
             if total:
                 self._batches.create(id=batch.id, **_columns(dataclasses.replace(batch, total=total)))
         return total
-
-    def _take_turn(self) -> None:
-        """Wait for any other transaction that is creating a batch."""
-        marks = Mark.objects.using(self.alias)
-        names_its_key = connections[self.alias].features.supports_update_conflicts_with_target
-        marks.bulk_create(
-            [Mark(key="creating a batch", count=0, expires=1e18)],
-            update_conflicts=True,
-            update_fields=["count"],
-            unique_fields=["key"] if names_its_key else None,
-        )
 
     def _owning(self) -> QuerySet[BatchMember]:
         unfinished = list(self._batches.filter(status__in=UNFINISHED).values_list("pk", flat=True))
@@ -85,8 +75,8 @@ class DatabaseBatches:
 
     def owned_among(self, jobs: FailedJobQuerySet) -> dict[str, int]:
         """How many of these rows each unfinished batch is to send."""
-        failed = jobs.filter(status=Status.FAILED).order_by().values("pk")
-        members = self._owning().filter(job__in=failed, generation=F("job__generation"))
+        unsent = jobs.filter(status__in=(Status.FAILED, Status.DISCARDED)).order_by().values("pk")
+        members = self._owning().filter(job__in=unsent, generation=F("job__generation"), fate=None)
         return dict(members.values_list("batch_id").annotate(Count("pk")))
 
     def owners(self, members: Sequence[tuple[str, int]]) -> dict[str, str]:
@@ -128,7 +118,7 @@ class DatabaseBatches:
     def save(self, batch: Batch) -> bool:
         return bool(self._batches.filter(pk=batch.id, revision=batch.revision).update(**_columns(batch)))
 
-    def count_first_attempt(self, batch_id: str, outcome: str, error: str) -> None:
+    def count_report(self, batch_id: str, outcome: str, error: str) -> None:
         # Escaped, it fits a table of any character set.
         latest = {"last_error": error.encode("ascii", "backslashreplace").decode()} if error else {}
         self._batches.filter(pk=batch_id).update(**{outcome: F(outcome) + 1}, **latest)
@@ -203,7 +193,7 @@ def _columns(batch: Batch) -> dict[str, Any]:
 
 
 def _batch_of(stored: StoredBatch) -> Batch:
-    heard = FirstAttempts(stored.ok, stored.failed, stored.throttled)
+    heard = Reports(stored.ok, stored.failed, stored.throttled)
     batch = _BATCH.validate_python(stored.data)
     batch = dataclasses.replace(batch, revision=stored.revision, heard=heard, last_error=stored.last_error)
     return batch.with_texts(get_settings().scope.keyring.open)

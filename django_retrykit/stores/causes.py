@@ -36,7 +36,7 @@ class Cause:
     named: dict[str, int] = field(default_factory=dict)
 
     def count_in(self, environment: str | None) -> int:
-        """With None, in all of them."""
+        """How many of its rows belong to this environment or, with None, to any."""
         return self.count - sum(jobs for name, jobs in self.named.items() if environment not in (None, name))
 
 
@@ -78,7 +78,7 @@ def largest_first(causes: list[Cause]) -> list[Cause]:
 
 
 def look_into(rows: FailedJobQuerySet, causes: Sequence[Cause]) -> None:
-    """In two queries, for a page of causes."""
+    """Find the newest row and the largest parts of each of these causes, in two queries."""
     largest: dict[str, list[tuple[str | None, int, datetime]]] = {cause.fingerprint: [] for cause in causes}
     groups = rows.filter(fingerprint__in=largest).values_list("fingerprint", "part")
     counted = groups.annotate(jobs=Count("*"), last=Max("failed_at")).order_by("-jobs", "part")

@@ -1,6 +1,6 @@
-"""With more failed rows than a page can count, a dispatcher counts them, and a reader adds the failures since.
+"""With more failed rows than a page can count, the leader counts them, and a reader adds the failures since.
 
-Counters kept at each write would be exact, but an earlier release, and a project's own queries, would pass them by.
+Counters kept at each write would miss the changes that a project makes with its own queries.
 """
 
 import json
@@ -11,8 +11,6 @@ from datetime import datetime, timedelta
 from django.utils import timezone
 from pydantic import TypeAdapter
 
-from celery_retrykit.stores.controls import Controls
-from celery_retrykit.stores.scope import PLAIN
 from django_retrykit.stores.causes import (
     Cause,
     count_causes,
@@ -32,7 +30,7 @@ FEW_ROWS = 20_000
 SMALL_CAUSE = 200
 
 _KIND, _NAME = "census", str(CENSUS_FORMAT)
-_EVERY, _REST_FACTOR, _LONGEST = 30.0, 10, 900.0
+_EVERY, _REST_FACTOR = 30.0, 10
 #: A row is committed within this long of its time.
 _SETTLED = timedelta(seconds=5)
 _MOST_LARGE = 200
@@ -69,17 +67,13 @@ class Census:
         return Counted(largest_first(list(causes.values())), census.at)
 
     def take(self) -> float:
-        """The dispatcher's duty. One at a time does it, for a tenth of the time at most."""
-        if not self._has_many():
-            if stored := self._stored():
-                self.store.write(_KIND, _NAME, stored[0], None)
-        elif turn := Controls(self.store, PLAIN).take_turn(_KIND, _LONGEST):
-            started = time.monotonic()
-            try:
-                self._count()
-            finally:
-                turn.last_for(max(_EVERY - 1, _REST_FACTOR * (time.monotonic() - started)))
-        return _EVERY
+        """The leader's duty. It counts for a tenth of the time at most."""
+        started = time.monotonic()
+        if self._has_many():
+            self._count()
+        elif stored := self._stored():
+            self.store.write(_KIND, _NAME, stored[0], None)
+        return max(_EVERY, _REST_FACTOR * (time.monotonic() - started))
 
     def _count(self) -> None:
         at = timezone.now() - _SETTLED
@@ -119,7 +113,6 @@ class Census:
         return self.rows[FEW_ROWS:].exists()
 
     def _stored(self) -> tuple[int, str] | None:
-        """Each format has a record of its own, so that two releases can keep theirs."""
         return next(
             ((revision, data) for _, name, revision, data in self.store.read([_KIND]) if name == _NAME), None
         )

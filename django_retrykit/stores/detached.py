@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from celery_retrykit.health import DEADLINE, Health
-from celery_retrykit.threads import Threads
+from celery_retrykit.outages.health import DEADLINE, Health
+from celery_retrykit.outages.reporting import DATABASE
+from celery_retrykit.outages.threads import Threads
 
 #: Only a dispatcher calls these, where a wait holds up no job. They can move a lot of data.
 _LONGER_DEADLINES = {
@@ -29,14 +30,14 @@ class Detached:
 
     def __init__(self, store: Any, name: str, threads: Threads) -> None:
         self._store, self._threads = store, threads
-        self._health = Health(f"the table of {name}", self._ping)
+        self._health = Health(f"the table of {name}", self._ping, DATABASE)
 
     def __getattr__(self, name: str) -> Any:
         method = getattr(self._store, name)
         call = partial(self._call, _LONGER_DEADLINES.get(name, DEADLINE))
         if inspect.isgeneratorfunction(method):
             return lambda *args: self._iterate(method(*args))
-        return lambda *args: call(partial(method, *args))
+        return lambda *args, **options: call(partial(method, *args, **options))
 
     def after_commit(self, action: Callable[[], object]) -> None:
         """Each call has committed by the time that it returns."""

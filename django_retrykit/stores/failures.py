@@ -8,18 +8,18 @@ from typing import Any
 
 from django.conf import settings
 from django.db import DatabaseError, IntegrityError, connections, transaction
-from django.db.models import Count, Max, Min, Q, QuerySet
+from django.db.models import Count, Exists, Max, Min, OuterRef, Q, QuerySet
 from django.utils import timezone
 
-from celery_retrykit.log import warn_rarely
+from celery_retrykit.outages.reporting import report_failure
 from celery_retrykit.settings import get_settings
 from celery_retrykit.stores.failures import Group, Row, RowFilter, Status
 from celery_retrykit.stores.index import DIGITS
+from celery_retrykit.stores.outlines import Tally
 from celery_retrykit.stores.scope import Scope
-from django_retrykit.models import FailedJob, FailedJobQuerySet, MessagePart, RowTerm
+from django_retrykit.models import FailedJob, FailedJobQuerySet, Incident, MessagePart, RowTerm
+from django_retrykit.models.quiet import QuietQuerySet
 from django_retrykit.stores.census import Census
-from django_retrykit.stores.statistics import Statistics
-from django_retrykit.stores.terms import sweep
 
 _FIELDS = [field.name for field in dataclasses.fields(Row) if field.name != "terms"]
 _TIMES = ("failed_at", "changed_at")
@@ -45,12 +45,13 @@ def row_of(job: FailedJob) -> Row:
 
 
 def starts_with(alias: str, name: str, prefix: str) -> Q:
-    """In the form for which the database has an index. On MySQL that ignores the letter case."""
-    return Q(**{f"{name}__{'i' * (connections[alias].vendor == 'mysql')}startswith": prefix})
+    """A prefix condition in the form for which the database has an index. On MySQL that ignores the letter case."""
+    lookup = "istartswith" if connections[alias].vendor == "mysql" else "startswith"
+    return Q(**{f"{name}__{lookup}": prefix})
 
 
 def indexes_words(alias: str) -> bool:
-    """PostgreSQL finds any part of an error by its trigram index, unless that is encrypted."""
+    """Whether an error's words need terms. On PostgreSQL the trigram index finds them, unless they are encrypted."""
     return connections[alias].vendor != "postgresql" or bool(get_settings().scope.keyring)
 
 
@@ -63,12 +64,16 @@ def matching(jobs: FailedJobQuerySet, where: RowFilter) -> FailedJobQuerySet:
         jobs = jobs.filter(Q(Q(task_id__in=where.ids), Q(job_id__in=where.ids), *starts, _connector=Q.OR))
     if where.part is not None:
         jobs = jobs.filter(part=where.part)
+    if where.workflow is not None:
+        jobs = jobs.filter(workflow=where.workflow)
+    if where.workflow_group is not None:
+        jobs = jobs.filter(workflow_group=where.workflow_group)
     jobs = jobs.having(*where.arguments)
     if where.task:
         jobs = jobs.filter(task_name__startswith=re.split(r"[*?\[]", where.task)[0])
     if where.environment is not None:
         jobs = jobs.filter(Q(environment=None) | Q(environment=where.environment))
-    # SQLite folds the case of no other letters, and no database reads what is encrypted.
+    # SQLite ignores the letter case only of ASCII, and no database can search what is encrypted.
     if where.error and where.error.isascii() and not get_settings().scope.keyring:
         jobs = jobs.filter(
             Q(exception_type__icontains=where.error) | Q(exception_message__icontains=where.error)
@@ -90,13 +95,17 @@ def matching(jobs: FailedJobQuerySet, where: RowFilter) -> FailedJobQuerySet:
     return jobs
 
 
+class _QuietJobs(QuietQuerySet[FailedJob], FailedJobQuerySet):
+    """The store's own view of the table. What a project does with `FailedJob.objects` sends signals as usual."""
+
+
 class DatabaseFailures:
-    def __init__(self, alias: str, statistics: Statistics, scope: Scope) -> None:
-        self.alias, self.statistics, self.scope = alias, statistics, scope
+    def __init__(self, alias: str, scope: Scope) -> None:
+        self.alias, self.scope = alias, scope
 
     @property
     def _jobs(self) -> FailedJobQuerySet:
-        return FailedJobQuerySet(FailedJob, using=self.alias)
+        return _QuietJobs(FailedJob, using=self.alias)
 
     @property
     def _terms(self) -> QuerySet[RowTerm]:
@@ -124,9 +133,8 @@ class DatabaseFailures:
         except (DatabaseError, UnicodeError):
             if (plain := ascii_only(values)) == values:
                 raise
-            return self._save(
-                plain, message, row.terms, is_failure
-            )  # the table's character set may lack some letter
+            # The table's character set may lack some letter.
+            return self._save(plain, message, row.terms, is_failure)
 
     def _save(
         self, values: dict[str, Any], message: bytes | None, terms: tuple[str, ...] | None, is_failure: bool
@@ -137,7 +145,7 @@ class DatabaseFailures:
         try:
             with transaction.atomic(self.alias):
                 if values["revision"] == 1:
-                    pk = self._jobs.create(**values).pk
+                    pk = self._jobs.create(**values).pk or job.values_list("pk", flat=True).get()
                 elif not job.filter(revision=values["revision"] - 1).update(**values):
                     return False
                 elif message is not None or terms is not None:
@@ -158,11 +166,22 @@ class DatabaseFailures:
         except IntegrityError:
             return False
         if is_failure:
-            try:
-                self.statistics.count_failure(values)
-            except DatabaseError as error:
-                warn_rarely("Cannot count a failure for the console and its alerts", error)
+            self._note_incident(values)
         return True
+
+    def _note_incident(self, values: dict[str, Any]) -> None:
+        """The first row of a cause describes its incident."""
+        names = ("fingerprint", "task_name", "queue", "exception_type", "exception_message")
+        incident = Incident(**{name: values[name] for name in names})
+        try:
+            with transaction.atomic(self.alias):
+                Incident.objects.using(self.alias).bulk_create([incident], ignore_conflicts=True)
+        except DatabaseError as error:
+            report_failure("Cannot note the incident of a failed job", error)
+
+    def expired_incidents(self) -> QuerySet[Incident]:
+        jobs = FailedJob.objects.filter(status__in=list(Status), fingerprint=OuterRef("fingerprint"))
+        return Incident.objects.using(self.alias).filter(~Exists(jobs), is_open=False)
 
     def find(self, where: RowFilter) -> Iterator[Row]:
         jobs = rest = matching(self._jobs, where).defer("message").order_by("-failed_at", "-pk")
@@ -175,7 +194,11 @@ class DatabaseFailures:
             )
 
     def groups(self, where: RowFilter, by_part: bool) -> list[Group]:
-        alike = matching(self._jobs, where).order_by().values("fingerprint", "status", *["part"] * by_part)
+        alike = (
+            matching(self._jobs, where)
+            .order_by()
+            .values("fingerprint", "status", *(["part"] if by_part else []))
+        )
         return [
             Group(
                 g["fingerprint"],
@@ -204,6 +227,14 @@ class DatabaseFailures:
             if (jobs := c.count_in(environment)) > 0
         ]
 
+    def tally(self, workflow: str) -> list[Tally]:
+        alike = (
+            self._jobs.filter(workflow=workflow)
+            .order_by()
+            .values_list("workflow_group", "task_name", "status")
+        )
+        return list(map(Tally._make, alike.annotate(jobs=Count("*"))))
+
     def newest(self, where: RowFilter) -> Row | None:
         job = matching(self._jobs, where).defer("message").order_by("-failed_at").first()
         return row_of(job) if job else None
@@ -224,8 +255,10 @@ class DatabaseFailures:
             # Marking them locks them, and leaves out any that was requeued since it was chosen.
             old.filter(pk__in=keys).update(revision=0)
             marked = self._jobs.filter(pk__in=keys, revision=0)
-            self._terms.filter(job__in=list(marked.values_list("pk", flat=True))).delete()
-            marked.only("pk").delete()
+            locked = list(marked.values_list("pk", flat=True))
+            self._terms.filter(job__in=locked).delete()
+            MessagePart.objects.using(self.alias).filter(job__in=locked).delete()
+            marked.delete()
         return len(keys)
 
     def unindexed(self) -> Iterator[list[str]]:
@@ -233,9 +266,6 @@ class DatabaseFailures:
         while page := list(rest[:_PAGE]):
             yield [job_id for job_id, _ in page]
             rest = jobs.filter(failed_at__lt=page[-1][1])  # others of that moment are left to the next pass
-
-    def sweep_index(self) -> Iterator[int]:
-        yield from sweep(self._terms, self._jobs, "pk")
 
     def after_commit(self, action: Callable[[], object]) -> None:
         transaction.on_commit(action, self.alias)

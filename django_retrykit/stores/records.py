@@ -5,16 +5,16 @@ import time
 from typing import Any
 
 from django.db import connections
-from django.db.models import QuerySet
+from django.db.models import Exists, OuterRef, QuerySet
 
 from celery_retrykit.messages.envelope import MissingKey, NewerFormat
 from celery_retrykit.stores.scrubbing import Scrub
 from celery_retrykit.stores.sealing import Keyring
 from celery_retrykit.text import SEALED, explained
 from django_retrykit.models import FailedJob, TaskRecord
+from django_retrykit.stores.pruning import first_page
 
 RECORD_FORMAT = 1
-_PRUNED_AT_ONCE = 200
 
 
 class DatabaseRecords:
@@ -55,23 +55,21 @@ class DatabaseRecords:
     def forget(self, task_id: str) -> None:
         self._records.filter(id=task_id).delete()
 
-    def scrub(self, scrub: Scrub) -> int:
-        count = 0
+    def scrub(self, scrub: Scrub) -> None:
         for task_id, stored in self._records.values_list("id", "data").iterator():
             text, record = self.keyring.open(stored), self._records.filter(id=task_id)
             if scrub.is_for_all:
                 record.filter(data=stored).update(data=self.keyring.seal(text))
             elif scrub.drops(task_id, {} if text.startswith(SEALED) else json.loads(text)["kwargs"]):
-                count += scrub.is_dry or record.delete()[0]
-        return count
+                is_to_go = scrub.note("Results of Django's tasks", [task_id], [""])
+                if is_to_go:
+                    record.delete()
 
-    def prune(self) -> float:
-        """A dispatcher's duty. A result stays for as long as its job has a row."""
+    def expired(self) -> QuerySet[TaskRecord]:
+        """A result stays for as long as its job has a row. It is renewed, so that the next look skips it."""
         if self.kept_for is None:
-            return 3600.0
+            return self._records.none()
         old = self._records.filter(is_finished=True, changed__lte=time.time() - self.kept_for)
-        ids = list(old.values_list("id", flat=True)[:_PRUNED_AT_ONCE])
-        rows = FailedJob.objects.using(self.alias).filter(task_id__in=ids)
-        old.filter(id__in=list(rows.values_list("task_id", flat=True))).update(changed=time.time())
-        old.filter(id__in=ids).delete()
-        return 0.2 if len(ids) == _PRUNED_AT_ONCE else max(min(self.kept_for, 60.0), 1.0)
+        has_row = Exists(FailedJob.objects.filter(task_id=OuterRef("id")))
+        old.filter(pk__in=first_page(old.filter(has_row))).update(changed=time.time())
+        return old.exclude(has_row)

@@ -1,30 +1,26 @@
-"""Rewriting the texts that only Django keeps. Each function returns how many it has changed."""
+"""Rewriting the texts that only Django keeps."""
 
 from django.apps import apps
 
+from celery_retrykit.settings import get_settings
 from celery_retrykit.stores.scrubbing import Scrub
 from django_retrykit.models import Incident
 
 
-def scrub_incidents(alias: str, scrub: Scrub) -> int:
-    count = 0
-    for incident in Incident.objects.using(alias).iterator():
-        old = incident.exception_message
-        incident.exception_message = "" if incident.pk in scrub.fingerprints else scrub.error(old)
-        count += incident.exception_message != old
-        if (incident.exception_message != old or scrub.is_for_all) and not scrub.is_dry:
-            incident.save(update_fields=["exception_message"])
-    return count
+def scrub_incidents(alias: str, scrub: Scrub) -> None:
+    incidents, seal = Incident.objects.using(alias), get_settings().scope.keyring.seal
+    for pk, old in list(incidents.values_list("pk", "exception_message")):
+        new = "" if pk in scrub.fingerprints else scrub.error(old)
+        if scrub.note("Incidents", [old], [new]):
+            incidents.filter(pk=pk).update(exception_message=seal(new))
 
 
-def scrub_admin_log(scrub: Scrub) -> int:
-    """Its entries for rows, and those for what is no model, which only retrykit writes."""
+def scrub_admin_log(scrub: Scrub) -> None:
+    """Scrub the admin log's entries about rows, and its entries with no model, which only retrykit writes."""
     if not apps.is_installed("django.contrib.admin") or scrub.is_for_all:
-        return 0
+        return
     log = apps.get_model("admin", "LogEntry").objects
     entries = log.filter(content_type__app_label="django_retrykit") | log.filter(content_type=None)
-    count = 0
     for pk, old in entries.values_list("pk", "object_repr").iterator():
-        if (new := scrub.title(old)) != old:
-            count += scrub.is_dry or log.filter(pk=pk).update(object_repr=new[:200])
-    return count
+        if scrub.note("The admin's log", [old], [new := scrub.title(old)]):
+            log.filter(pk=pk).update(object_repr=new[:200])

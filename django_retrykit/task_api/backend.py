@@ -9,6 +9,7 @@ from typing import Any
 from uuid import uuid4
 
 from django.core.checks import CheckMessage, Error
+from django.db import Error as DatabaseError
 from django.tasks import DEFAULT_TASK_QUEUE_NAME, Task, TaskResultStatus
 from django.tasks.backends.base import BaseTaskBackend
 from django.tasks.base import TASK_MAX_PRIORITY, TaskError
@@ -17,9 +18,9 @@ from django.tasks.signals import task_enqueued
 from django.utils import timezone
 from django.utils.module_loading import autodiscover_modules, import_string
 
-from celery_retrykit.caller.posting import off_the_event_loop
 from celery_retrykit.caller.unique import spec_for
 from celery_retrykit.runtime import Runtime, get_runtime
+from celery_retrykit.sending.outbox import off_the_event_loop
 from celery_retrykit.stores.failures import RowFilter, Status
 from django_retrykit.task_api import functions, results
 from django_retrykit.task_api.results import Result
@@ -45,7 +46,7 @@ class CeleryBackend(BaseTaskBackend):
             options = _options(runtime, task)
             task_id = celery_task.apply_async(result.args, result.kwargs, task_id=result.id, **options).id
         except Exception:
-            with suppress(Exception):
+            with suppress(DatabaseError):  # the caller needs the first error
                 records.forget(result.id)
             raise
         if task_id != result.id:
@@ -58,6 +59,8 @@ class CeleryBackend(BaseTaskBackend):
     def get_result(self, result_id: str) -> Result:
         runtime, result_id = off_the_event_loop(get_runtime()), str(result_id)
         data = results.records(runtime).get(result_id) if result_id.isprintable() else None
+        if data is None and (job := results.merged_into(runtime, result_id)):
+            return self.get_result(job)
         if data is None or (task := _declared(data["task"])) is None:
             raise TaskResultDoesNotExist(result_id)
         return _by_its_row(runtime, results.load(task, result_id, data))
@@ -96,7 +99,7 @@ def _declared(path: str) -> Task[..., Any] | None:
 
 
 def _by_its_row(runtime: Runtime, result: Result) -> Result:
-    """A job can give up, or be requeued, with none of its task's code at hand."""
+    """Correct the result by the job's row. A job can give up, or be requeued, in a process that lacks its task."""
     if result.status == TaskResultStatus.SUCCESSFUL:
         return result
     row = next(iter(runtime.need_failures().find(RowFilter(ids=(result.id,)))), None)

@@ -18,7 +18,7 @@ from celery_retrykit import RetryTask, Snooze, current_context
 from celery_retrykit.capture import capture
 from celery_retrykit.execution.attempts import HISTORY_LIMIT
 from celery_retrykit.execution.run import active_run
-from celery_retrykit.log import warn_rarely
+from celery_retrykit.outages.reporting import report_failure
 from celery_retrykit.runtime import get_runtime
 from django_retrykit.task_api import results
 from django_retrykit.task_api.results import Result
@@ -49,7 +49,7 @@ def register(task: Task[..., Any]) -> Any:
 class Function(RetryTask):
     def attempt(self, args: Any, kwargs: Any) -> Any:
         result, now, number = self._stored(args, kwargs), timezone.now(), current_context().attempt
-        # Django counts attempts by this list. A snooze is none, and a requeue starts again from one.
+        # Django counts attempts by this list. A snooze is not an attempt, and a requeue counts from one again.
         earlier = (result.worker_ids + [""] * number)[: number - 1]
         result = replace(
             result,
@@ -63,7 +63,7 @@ class Function(RetryTask):
         )
         self._keep(result)
         task_started.send_robust(type(result.task.get_backend()), task_result=result)
-        context = [TaskContext(task_result=result)] * result.task.takes_context
+        context = [TaskContext(task_result=result)] if result.task.takes_context else []
         return normalize_json(result.task.call(*context, *args, **kwargs))
 
     def on_success(self, retval: Any, task_id: str, args: Any, kwargs: Any) -> None:
@@ -90,7 +90,7 @@ class Function(RetryTask):
         return replace(result, status=status, finished_at=timezone.now())
 
     def _stored(self, args: Any, kwargs: Any, request: Any = None) -> Result:
-        """The job's result so far. It runs all the same if that cannot be read."""
+        """The job's result so far. If that cannot be read, the job still runs, with a new result."""
         request = request or self.request
         if (known := getattr(request, "django_result", None)) is not None:
             return known  # type: ignore[no-any-return]
@@ -98,7 +98,7 @@ class Function(RetryTask):
             if data := self._records().get(request.id):
                 return results.load(declared[self.name], request.id, data)
         except Exception as error:
-            warn_rarely("Cannot read the result of one of Django's tasks", error)
+            report_failure("Cannot read the result of one of Django's tasks", error)
         return results.new(declared[self.name], request.id, args, kwargs)
 
     def _keep(self, result: Result) -> bool:
@@ -107,7 +107,7 @@ class Function(RetryTask):
         try:
             self._records().put(result.id, results.dump(result))
         except Exception as error:
-            warn_rarely("Cannot store the result of one of Django's tasks", error)
+            report_failure("Cannot store the result of one of Django's tasks", error)
             return False
         return True
 

@@ -24,6 +24,12 @@ def records(runtime: Runtime) -> DatabaseRecords:
     return runtime.database.records
 
 
+def merged_into(runtime: Runtime, task_id: str) -> str | None:
+    """The id of the unique job that this send was merged with at its commit."""
+    assert isinstance(runtime.database, DjangoDatabase)
+    return runtime.database.merged_sends.merged_into(task_id)
+
+
 def new(task: Task[..., Any], task_id: str, args: Any, kwargs: Any) -> Result:
     return TaskResult(
         task=task,

@@ -5,8 +5,8 @@ from django.utils import timezone
 from django.utils.html import format_html
 
 from celery_retrykit.jobs.describing import preview_text
-from celery_retrykit.jobs.signatures import own_secret_names
-from celery_retrykit.operations.arguments import redactor_for
+from celery_retrykit.operations.arguments import redactor_for, redactor_for_parked
+from celery_retrykit.operations.search.found_jobs import FoundJob
 from celery_retrykit.policy.durations import from_now
 from celery_retrykit.redaction import Redactor
 from celery_retrykit.runtime import get_runtime
@@ -49,16 +49,19 @@ def arguments(job: FailedJob | Parked) -> str:
 
 @register.filter
 def masked(text: str | None, job: FailedJob | Parked | None = None) -> str:
-    """Settings may name more secrets now than when the text was stored."""
+    """Mask a stored text again, since settings may name more secrets now than when it was stored."""
     return (_redactor(job) if job else get_settings().redactor()).text(text or "")
+
+
+@register.filter
+def part(job: FoundJob) -> str:
+    return job.redactor.text(job.about.part)
 
 
 def _redactor(job: FailedJob | Parked) -> Redactor:
     runtime = get_runtime()
     if isinstance(job, Parked):
-        redactor = runtime.settings.redactor(own_secret_names(runtime, job.task_name))
-        preview_text(job.about.preview if job.about else None, redactor)  # from which it learns the values
-        return redactor
+        return redactor_for_parked(runtime, job)
     if "_redactor" not in vars(job):
         vars(job)["_redactor"] = redactor_for(runtime, job)
     found: Redactor = vars(job)["_redactor"]

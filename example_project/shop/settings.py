@@ -43,7 +43,8 @@ RETRYKIT = {
 }
 
 CELERY_BROKER_URL = os.environ.get("REDIS_URL", "redis://127.0.0.1:6379/0")
-CELERY_BROKER_TRANSPORT_OPTIONS = {"visibility_timeout": 60}
+CELERY_RESULT_BACKEND = CELERY_BROKER_URL  # a chord needs one
+CELERY_TASK_IGNORE_RESULT = True
 CELERY_TASK_DEFAULT_QUEUE = os.environ.get("SHOP_QUEUE", "shop")
 
 PARTNER_URL = os.environ.get("SHOP_PARTNER_URL", "http://127.0.0.1:8001")

@@ -53,6 +53,9 @@ function update(old, fresh) {
         }
         return;
     }
+    if (old.name === "as_of" && isFilledIn(old.form)) {  // it says what the person saw as they decided
+        return;
+    }
     for (const name of old.getAttributeNames()) {
         if (!fresh.hasAttribute(name)) {
             old.removeAttribute(name);
@@ -64,6 +67,10 @@ function update(old, fresh) {
         }
     }
     updateChildren(old, fresh);
+}
+
+function isFilledIn(form) {
+    return [...form.querySelectorAll("input")].some((field) => field.type === "text" && field.value !== field.defaultValue);
 }
 
 // A row keeps its element wherever it moves, so that a button under the focus never comes to stand for another job.

@@ -1,0 +1,1 @@
+"""The admin's pages as a server of their own, for `retrykit console`."""
