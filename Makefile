@@ -2,14 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo quick test lint chaos bench matrix upstream
+.PHONY: demo quick test lint docs chaos bench matrix upstream adopt
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/python example_project/demo.py $(ARGS)
 
+# On SQLite and Redis alone. `make test` also has these tests on the other databases.
 quick: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n 2 -m 'not slow' $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not slow and not long' -k 'not postgresql and not mariadb' $(ARGS)
 
 # More processes than cores, since these tests mostly wait.
 test: $(VENV)/.has-test
@@ -20,6 +21,9 @@ lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.has-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 chaos: $(VENV)/.has-test
 	$(BIN)/python -m tests.chaos $(ARGS)
@@ -32,6 +36,9 @@ matrix: $(VENV)/.has-test
 
 upstream: $(VENV)/.has-upstream
 	$(BIN)/python -m tests.upstream $(ARGS)
+
+adopt: $(VENV)/.has-test
+	$(BIN)/python -m tests.adopt $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from functools import cache
@@ -9,12 +10,14 @@ from hypothesis import HealthCheck, settings
 from tests.support import servers, sharing
 from tests.support.cluster import Cluster
 from tests.support.sentinel import Watched
-from tests.support.site import Site, sqlite
+from tests.support.site import ROOT, Site, sqlite
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+LONGEST = ("test_chaos.py", "test_main_job.py", "test_crashes.py", "test_at_most_once.py", "test_outages.py")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,11 +30,18 @@ def _machine(django_db_blocker, tmp_path_factory):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name in ("worker", "caller"):
+        if item.path.is_relative_to(ROOT / "tests/worker"):
             item.add_marker(pytest.mark.slow)
+    # The longest files start first, so that a parallel run does not end with one process at work.
+    items.sort(key=lambda item: (item.path.name not in LONGEST, not item.get_closest_marker("slow")))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or else each full collection walks all the tests and all that they have imported
 
 
 def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start with the files that have the most tests
     if not hasattr(config, "workerinput"):
         sharing.begin()
         config.add_cleanup(sharing.end)
@@ -45,11 +55,21 @@ def _quick_tests_start_no_process(request, monkeypatch):
         )
 
 
+@pytest.fixture(autouse=True)
+def _patient_sender(request, monkeypatch):
+    """A sender gives a server less than a second. On a busy machine, a healthy one can take longer."""
+    if not request.node.get_closest_marker("hangs"):
+        for name in ("outbox._PING_WITHIN", "outbox._PUBLISH_WITHIN"):
+            monkeypatch.setattr(f"celery_retrykit.sending.{name}", 30)
+        monkeypatch.setattr("celery_retrykit.messages.publisher._BACKEND_DEADLINE", 30)
+
+
 def _shared(server):
     return pytest.fixture(scope="session")(lambda: sharing.server(server))
 
 
 rabbitmq_server = _shared(servers.RabbitMQ)
+rabbitmq4_server = _shared(servers.RabbitMQ4)
 postgresql_server = _shared(servers.PostgreSQL)
 mariadb_server = _shared(servers.MariaDB)
 sqs_server = _shared(servers.Moto)

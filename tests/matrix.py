@@ -5,11 +5,12 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from tests.support.needs import ENVIRONMENTS, from_conda_forge
+
 ROOT = Path(__file__).parents[1]
-HOME = ROOT / ".venv-matrix"
 
 # What no version of a dependency changes, and the main suite has run.
 LEFT_OUT = [
@@ -20,13 +21,27 @@ LEFT_OUT = [
     "--ignore=tests/worker/test_chaos.py",
     "--deselect=tests/admin/test_incident.py::test_flood",
 ]
-# What CI has no time to run three times. The quick tests of those folders stay.
-SHORT = "not (slow and (admin or steering or privacy)) and not (quorum or mariadb or outbox_on_each)"
-SHORT += " and not (test_main_job and (sqs or sentinel or cluster))"
+# CI has about five minutes for a cell. These are the tests of tests/worker that a version of Celery can break.
+WORKERS = (
+    "(test_at_most_once or test_shutdown or test_deploys or test_liveness or test_crashes or test_escapes"
+    " or test_protected or test_as_stock or test_private_parts or test_redis.py or test_main_job"
+    " or test_canvases or test_async_bodies or (test_recording and postgresql))"
+    " and not (quorum or mariadb or sqs or sentinel or cluster)"
+)
+#: For a Celery between two that get the longer runs. These tests touch its private parts, and Redis's scripts.
+PATCHES = (
+    "(test_shutdown or test_private_parts or test_as_stock or test_redis.py or test_canvases)"
+    " and not (quorum or mariadb or sqs or sentinel or cluster)"
+)
+ON_RABBITMQ = (
+    "not slow or test_django_tasks or test_migrations"
+    " or (rabbitmq or quorum or delayed) and not (test_outages or test_sick_servers or rabbitmq_4)"
+)
 ON_A_POOL = [
     "tests/worker/test_protected.py",
     "tests/worker/test_main_job.py",
-    "tests/worker/test_waiting.py",
+    "tests/waiting/test_waiting.py",
+    "tests/tracking/test_lost_jobs.py",
 ]
 
 
@@ -38,13 +53,25 @@ class Cell:
     redis: str = "redis-server"
     pool: str = "prefork"
     more: tuple[str, ...] = ()
+    #: A major version from conda-forge, in place of the installed one.
+    rabbitmq: str = ""
+    #: The tests that `--short` runs, as for pytest's -k.
+    short: str = field(default=WORKERS, repr=False)
 
 
+# The main suite has run this Celery already, so the short run is for Python, Django and RabbitMQ.
+NEWEST = Cell("3.14", "5.7", "6.1", rabbitmq="4", short=ON_RABBITMQ)
 CELLS = {
-    "oldest": Cell("3.11", "5.5", "5.2", more=("pydantic==2.7.*", "prometheus-client==0.20.*")),
-    "middle": Cell("3.12", "5.6", "6.0", redis="valkey-server"),
-    "newest": Cell("3.14", "5.7", "6.1"),
-    **{pool: Cell("3.14", "5.7", "6.1", pool=pool) for pool in ("threads", "solo", "gevent")},
+    "oldest": Cell(
+        "3.11",
+        "5.5",
+        "5.2",
+        more=("pydantic==2.7.*", "prometheus-client==0.20.*", "redis==5.2.*"),
+        short=f"not (slow or mariadb or postgresql) or {WORKERS}",
+    ),
+    "middle": Cell("3.12", "5.6", "6.0", redis="valkey-server", more=("redis==7.4.*",), short=PATCHES),
+    "newest": NEWEST,
+    **{pool: replace(NEWEST, pool=pool) for pool in ("threads", "solo", "gevent")},
 }
 
 
@@ -53,47 +80,48 @@ def find(program, package):
     path = shutil.which(program)
     if path and subprocess.run([path, "--version"], capture_output=True).returncode == 0:
         return path
-    prefix = HOME / program
-    if not (prefix / "bin" / program).exists():
-        if not shutil.which("micromamba"):
-            sys.exit(f"Install {program}, or micromamba to fetch it.")
-        subprocess.run(
-            ["micromamba", "create", "-q", "-y", "-p", prefix, "-c", "conda-forge", package], check=True
-        )
-    return str(prefix / "bin" / program)
+    return str(from_conda_forge(program, package) / program)
 
 
-def run(cell, options):
-    venv = HOME / f"py{cell.python}-celery{cell.celery}-django{cell.django}"
+def install(cell):
+    """Make the cell's environment, and return its Python."""
+    venv = ENVIRONMENTS / f"py{cell.python}-celery{cell.celery}-django{cell.django}"
     python = venv / "bin/python"
     if not python.exists():
-        subprocess.run(
-            [find(f"python{cell.python}", f"python={cell.python}"), "-m", "venv", venv], check=True
-        )
-    pins = [f"celery=={cell.celery}.*", f"Django=={cell.django}.*", *cell.more]
-    install = [sys.executable, "-m", "pip", "--python", python, "install", "-q", "-e", ".[django,prometheus]"]
-    has_beat = cell.django < "6.1"
-    subprocess.run(
-        [*install, "--group", "tools", *["--group", "beat"] * has_beat, *pins], cwd=ROOT, check=True
-    )
-    subprocess.run([*install[:-2], "--no-deps", "--group", "older"], cwd=ROOT, check=True)
-    env = os.environ | {"RETRYKIT_TEST_REDIS": find(cell.redis, cell.redis), "RETRYKIT_TEST_POOL": cell.pool}
+        base = find(f"python{cell.python}", f"python={cell.python}")
+        subprocess.run([base, "-m", "venv", "--without-pip", venv], check=True)
+    pins = [f"celery=={cell.celery}.*", f"kombu=={cell.celery}.*", f"Django=={cell.django}.*", *cell.more]
+    groups = ["--group", "tools", *["--group", "beat"] * (cell.django < "6.1")]
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "-q"]
+    subprocess.run([*pip, "-e", ".[django,prometheus]", *groups, *pins], cwd=ROOT, check=True)
+    subprocess.run([*pip, "--no-deps", "--group", "older"], cwd=ROOT, check=True)
+    return python
+
+
+def run(cell, only):
+    python = install(cell)
+    env = os.environ | {
+        "RETRYKIT_TEST_REDIS": find(cell.redis, cell.redis),
+        "RETRYKIT_TEST_RABBITMQ": cell.rabbitmq,
+        "RETRYKIT_TEST_POOL": cell.pool,
+    }
     tests = LEFT_OUT if cell.pool == "prefork" else ON_A_POOL
-    if not has_beat:
+    if cell.django >= "6.1":
         tests = [*tests, "--deselect=tests/worker/test_neighbours.py::test_django_celery_beat_and_results"]
-    command = [python, "-m", "pytest", "-q", "-n", "4", "--dist", "loadfile", *tests, *options]
+    command = [python, "-m", "pytest", "-q", "-n", "4", "--dist", "loadfile", *tests, "-k", only]
     return subprocess.run(command, cwd=ROOT, env=env).returncode == 0
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"The cells: {', '.join(CELLS)}.")
     parser.add_argument("cells", nargs="*")
-    parser.add_argument("-k", help="only the tests that match, as in pytest")
-    parser.add_argument("--short", dest="k", action="store_const", const=SHORT, help="as in CI")
+    parser.add_argument("-k", default="", help="only the tests that match, as in pytest")
+    parser.add_argument("--short", action="store_true", help="as in CI")
     arguments = parser.parse_args()
     passed = {}
     for name in arguments.cells or CELLS:
-        print(f"\n== {name}: {CELLS[name]}", flush=True)
-        passed[name] = run(CELLS[name], ["-k", arguments.k] if arguments.k else [])
+        cell = CELLS[name]
+        print(f"\n== {name}: {cell}", flush=True)
+        passed[name] = run(cell, cell.short if arguments.short else arguments.k)
     print(*(f"{name}: {'passed' if ok else 'FAILED'}" for name, ok in passed.items()), sep="\n")
     sys.exit(not all(passed.values()))

@@ -11,8 +11,9 @@ def staff():
 
     def log_in(*verbs, **options):
         user = User.objects.create_user("-".join(["staff", *verbs]), is_staff=True)
-        user.user_permissions.set(
-            Permission.objects.filter(codename__in=[f"{verb}_failedjob" for verb in verbs])
+        # Not `set`, which reads and then writes in one transaction. SQLite refuses that while a worker writes.
+        user.user_permissions.add(
+            *Permission.objects.filter(codename__in=[f"{verb}_failedjob" for verb in verbs])
         )
         client = Client(**options)
         client.force_login(user)

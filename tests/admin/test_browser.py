@@ -8,9 +8,8 @@ from playwright.sync_api import expect
 
 from celery_retrykit import force_breaker, override_policy, pause, waiting_jobs
 from django_retrykit.models import FailedJob
-from tests import tasks
-from tests.support.browser import overview_of
-from tests.support.people import JOBS
+from tests.project import tasks
+from tests.support.browser import barriers, overview_of
 
 pytestmark = pytest.mark.slow
 PARTNERS = ("acme", "globex")
@@ -27,7 +26,7 @@ def site(make_site):
         }
     }
     with make_site(
-        "redis", "postgresql", retrykit={"TASKS": policies}, include=["tests.guarded_tasks"]
+        "redis", "postgresql", retrykit={"TASKS": policies}, include=["tests.project.guarded_tasks"]
     ) as site:
         site.worker(concurrency=2)
         for order in range(4700, 4716):
@@ -53,7 +52,6 @@ def site(make_site):
 @pytest.fixture(scope="module")
 def page(site):
     with overview_of(site) as page:
-        page.root = page.url.partition(JOBS)[0] + JOBS
         yield page
         assert page.errors == []
 
@@ -69,7 +67,7 @@ def test_a_part_is_requeued_by_keyboard_and_back_sends_nothing(site, page):
     page.keyboard.press("Enter")
     expect(page.get_by_role("heading", name="Requeue 8 jobs?")).to_be_visible()
     page.get_by_role("button", name="Yes, requeue").dblclick()
-    expect(page.get_by_text("of the first 5 jobs failed again")).to_be_visible(timeout=20_000)
+    expect(page.get_by_text("of the first 5 jobs keep failing")).to_be_visible(timeout=20_000)
     page.go_back()
     expect(page.get_by_text("a requeue that admin started")).to_be_visible()
     page.get_by_role("link", name="No, take me back").click()
@@ -112,6 +110,9 @@ def test_every_page_fits_and_its_button_is_reached_by_keyboard(site, page, width
     pages = {
         "overview/": "Requeue all",
         "incidents/": "Requeue all",
+        "jobs/": "Search",
+        "queues/": None,
+        "workers/": None,
         "?q=order": None,
         "?status__exact=failed": None,
         f"{job.pk}/change/": "Requeue",
@@ -135,12 +136,15 @@ def test_every_page_fits_and_its_button_is_reached_by_keyboard(site, page, width
         page.goto(page.root + address)
         for scheme in ("light", "dark") if (folder := os.environ.get("RETRYKIT_SCREENSHOTS")) else ():
             page.emulate_media(color_scheme=scheme)
-            page.screenshot(path=Path(folder) / f"{width}-{scheme}-{number:02}.png", animations="disabled")
+            page.screenshot(
+                path=Path(folder) / f"{width}-{scheme}-{number:02}.png", animations="disabled", full_page=True
+            )
         wider = page.evaluate(
             """[...document.querySelectorAll('#content :is(td, th, a, button, input, pre, p):not([type=hidden])')]
             .filter(e => e.getBoundingClientRect().right > innerWidth + 1).map(e => e.outerHTML.slice(0, 80))"""
         )
-        assert (address, wider) == (address, [])
+        page.emulate_media(color_scheme="dark" if width > 1000 else "light")  # `look_at` has the other two
+        assert (address, wider, barriers(page)) == (address, [], [])
         if button:
             tab_to(page, page.get_by_role("button", name=button, exact=True).first)
 

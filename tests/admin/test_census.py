@@ -10,7 +10,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from celery_retrykit.alerts.conditions import incidents
+from celery_retrykit.alerts.conditions import SOURCES, incidents
 from celery_retrykit.alerts.tracking import Tracker
 from django_retrykit.models import Control, FailedJob
 from django_retrykit.stores import census
@@ -40,7 +40,6 @@ def add(cause, rows, part="", ago=3600, **fields):
 
 
 def take():
-    Control.objects.filter(kind="turn").delete()
     census.Census("default").take()
 
 
@@ -88,10 +87,8 @@ def test_few_rows_are_counted_by_the_page_again(shown):
     assert not Control.objects.filter(kind="census").exists()
 
 
-def test_one_dispatcher_counts_and_no_part_is_stored(site):
-    add("late", 1)
-    census.Census("default").take()
-    assert not re.search("late|acme", Control.objects.get(kind="census").data)
+def test_no_part_is_stored(site):
+    assert not re.search("globex|acme", Control.objects.get(kind="census").data)
 
 
 def test_alerts_read_it_and_leave_out_another_environment(site):
@@ -114,10 +111,8 @@ def test_alerts_count_their_own_share_of_a_cause(site):
 
 def test_an_old_count_neither_opens_nor_clears_an_incident(site):
     def told():
-        (tracker := Tracker(site.runtime, lambda: None)).look()
-        return sorted(
-            (alert.ref, alert.news) for matter in tracker.matters.values() for alert in matter.alerts
-        )
+        (tracker := Tracker(site.runtime)).look(SOURCES, site.runtime)
+        return sorted((alert.ref, alert.news) for state in tracker.states.values() for alert in state.alerts)
 
     FailedJob.objects.filter(fingerprint="small").update(status="discarded")
     assert (opened := told()) == [("large", "opened"), ("middling", "opened")]

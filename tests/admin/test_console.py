@@ -17,17 +17,19 @@ from django.test.utils import CaptureQueriesContext
 
 from celery_retrykit import breakers, force_breaker, waiting_jobs
 from celery_retrykit.alerts.delivery import send_alerts
+from celery_retrykit.background.leader import Election
 from celery_retrykit.jobs import retention
-from celery_retrykit.jobs.presence import Presence
-from celery_retrykit.operations import batches
+from celery_retrykit.operations.requeue import batches
 from celery_retrykit.redaction import MASK
 from celery_retrykit.runtime import get_runtime
+from celery_retrykit.stores.trends import RETRY, Event, this_minute
 from django_retrykit.models import FailedJob
-from tests import tasks
 from tests.admin.conftest import JOBS
 from tests.admin.test_jobs import act, fail
-from tests.commands.test_commands import park
+from tests.cli.test_commands import park
+from tests.project import tasks
 from tests.support.needs import free_port
+from tests.support.people import Person
 
 PAGES = [
     "",
@@ -147,8 +149,7 @@ def test_the_overview_counts_warns_and_outlives_redis(make_site, staff, key):
             )
         fail(key, "fail:bad currency")
         park(site, "parked", 3600)
-        site.runtime.database.count_retry()
-        site.runtime.database.statistics.flush()
+        site.runtime.trends.add({Event(this_minute(), "play", RETRY): 1})
         context = client.get(f"{JOBS}overview/").context
         assert (context["failed"], context["backlog"].waiting, [c.count for c in context["causes"]]) == (
             4,
@@ -160,17 +161,28 @@ def test_the_overview_counts_warns_and_outlives_redis(make_site, staff, key):
             ("failures", 4),
         ]
         assert sum(bar.value for bar in context["causes"][0].trend) == 3
-        assert "No worker or dispatcher is alive" in context["troubles"][0]
-        Presence(site.runtime)()
+        assert "No worker or dispatcher is alive" in context["concerns"][0].text
+        Election(site.runtime).renew()
         assert "No worker is alive" in client.get(f"{JOBS}overview/").text
-        Presence(site.runtime, lambda: ["other"])()
-        assert "No worker reads the queue" in client.get(f"{JOBS}overview/").text
-        site.runtime.counters.bump("dispatcher", 20)  # as a worker of an earlier release does
-        assert client.get(f"{JOBS}overview/").context["troubles"] == []
+        Election(site.runtime, lambda: ["other"]).renew()
+        assert "No worker with retrykit reads the queue" in client.get(f"{JOBS}overview/").text
     with make_site(f"redis://127.0.0.1:{free_port()}"):
-        client = staff("view")
-        for page in ("overview/", "waiting/", "breakers/"):
-            assert "Cannot reach" in client.get(JOBS + page).text
+        for page in (
+            "overview/",
+            "jobs/",
+            "jobs/?q=7",
+            "?q=7",
+            "waiting/",
+            "queues/",
+            "workers/",
+            "breakers/",
+            "pauses/",
+        ):
+            text = Person("ada").open(page).text
+            assert (
+                text.count("takes no message."),
+                re.findall("Error|Cannot reach|does not answer", text),
+            ) == (1, [])
 
 
 def test_the_number_of_queries_does_not_grow_with_the_rows(local, staff, key):
@@ -200,7 +212,7 @@ def test_the_dry_run(local, staff, key):
 
 def test_large_selections_are_paced_unless_the_rate_is_cleared(local, staff, key, monkeypatch):
     monkeypatch.setattr("django_retrykit.admin.actions.LARGE", 1)
-    monkeypatch.setattr("celery_retrykit.operations.pacing.TRIAL", 1)
+    monkeypatch.setattr("celery_retrykit.operations.requeue.pacing.TRIAL", 1)
     jobs, client = [fail(key), fail(key)], staff("view", "requeue")
     assert 'name="rate" value="10"' in act(client, "requeue", jobs)
     assert "is not a rate" in act(client, "requeue", jobs, post="yes", rate="1,5")

@@ -5,10 +5,10 @@ from datetime import datetime
 
 import pytest
 
-from celery_retrykit.operations.batches import RequeueBatch
+from celery_retrykit.operations.requeue.batches import RequeueBatch
 from django_retrykit.models import FailedJob
 from example_project.partners import Partners
-from tests.commands.test_commands import run
+from tests.cli.test_commands import run
 from tests.support import incident
 
 pytestmark = pytest.mark.slow
@@ -38,7 +38,7 @@ def test_from_the_overview_to_all_delivered(make_site, partners, tmp_path):
 def test_a_requeue_pauses_while_the_cause_is_there_and_keeps_its_rate_once_it_is_gone(
     make_site, partners, database
 ):
-    with make_site("redis", database, include=["tests.webhook_task"]) as site:
+    with make_site("redis", database, include=["tests.project.webhook_task"]) as site:
         workers = [site.worker(concurrency=2) for _ in range(2)]
         incident.stage(site, partners, 80, bad=0)
         batch = RequeueBatch(
@@ -46,7 +46,7 @@ def test_a_requeue_pauses_while_the_cause_is_there_and_keeps_its_rate_once_it_is
         )
         site.until(lambda: batch.load().status == "paused" and batch.receipt().waiting == 0)
         assert (
-            "5 of the first 5 jobs failed again: urllib.error.HTTPError: HTTP Error 503" in batch.load().note
+            "5 of the first 5 jobs keep failing: urllib.error.HTTPError: HTTP Error 503" in batch.load().note
         )
         assert (batch.receipt().failed_again, batch.receipt().not_sent) == ({"urllib.error.HTTPError": 5}, 75)
 

@@ -4,8 +4,8 @@ import pytest
 from django.contrib.admin.models import LogEntry
 
 from django_retrykit.models import FailedJob
-from tests import tasks
 from tests.admin.conftest import JOBS
+from tests.project import tasks
 from tests.support.needs import free_port
 from tests.task.test_durable import sent
 

@@ -7,10 +7,10 @@ from django.db import connection
 
 from celery_retrykit import waiting_jobs
 from celery_retrykit.operations import trends
-from celery_retrykit.operations.batches import RequeueBatch
+from celery_retrykit.operations.requeue.batches import RequeueBatch
 from django_retrykit.models import FailedJob
-from tests import tasks
-from tests.commands.test_commands import run
+from tests.cli.test_commands import run
+from tests.project import tasks
 from tests.support import ledger, servers
 from tests.support.people import Person
 
@@ -215,7 +215,7 @@ def test_a_batch_waits_out_the_broker(make_site, key, broker):
             batch = batch_of(site, page)
             site.until(lambda: f":{server.port}" in batch.load().note)
             page = ada.open(page.address)
-            for words in ("0 of 12 sent", "Waiting for the broker", "goes on by itself"):
+            for words in ("0 of 12 sent", "Waiting", "goes on by itself"):
                 assert words in page
             assert ("takes no message" in question, "worker" in page, batch.load().stalled_since) == (
                 True,

@@ -9,13 +9,14 @@ import requests
 from django.test import override_settings
 
 from celery_retrykit import PolicyError, RetryPolicy, waiting_jobs
-from celery_retrykit.jobs.indexing import Indexer
-from celery_retrykit.jobs.sending import Outgoing, park
 from celery_retrykit.messages.compose import compose
-from django_retrykit.models import FailedJob, ParkedJob, ParkedTerm, RowTerm
-from tests import tasks
+from celery_retrykit.stores.waits import Wait
+from celery_retrykit.waiting.indexing import Indexer
+from celery_retrykit.waiting.parking import park, to_parked
+from django_retrykit.models import FailedJob, ParkedJob
 from tests.admin.test_jobs import fail
-from tests.commands.test_commands import ids, run
+from tests.cli.test_commands import ids, run
+from tests.project import tasks
 from tests.support.people import Person
 
 ID = "7f3c9a10-0000-4000-8000-000000000001"
@@ -29,7 +30,7 @@ ARGUMENTS = {
 
 def wait(site, task_id, **kwargs):
     envelope = compose(tasks.play, task_id, ("key", ["ok"]), kwargs)
-    park(site.runtime, site.runtime.parking[0], Outgoing(envelope, 2**32))
+    park(site.runtime, site.runtime.parking[0], envelope, Wait(2**32))
 
 
 @pytest.fixture(scope="module", params=["sqlite", "postgresql", "mariadb", "redis"])
@@ -64,8 +65,11 @@ def site(request, make_site):
 )
 def test_one_box_finds_it_failed_and_waiting(site, query):
     page = Person("ada").open(q=query)
-    assert (page.listed, "Waiting or held: 1 job" in page) == ([ID], True)
-    assert page.follow("Waiting or held").waiting == [ID]
+    assert (page.listed, "Jobs in other states: 1 job" in page) == ([ID], True)
+    assert (page.follow("Jobs in other states").found, Person("ada").open("waiting/", q=query).waiting) == (
+        [ID, ID],
+        [ID],
+    )
 
 
 @pytest.mark.parametrize(
@@ -73,7 +77,7 @@ def test_one_box_finds_it_failed_and_waiting(site, query):
 )
 def test_no_secret_and_no_near_miss_is_found(site, query):
     page = Person("ada").open(q=query)
-    assert (page.listed, "Waiting or held" in page) == ([], False)
+    assert (page.listed, "Jobs in other states" in page) == ([], False)
 
 
 def test_exact_matches_come_first_and_lists_show_masked_arguments(site):
@@ -102,7 +106,7 @@ def test_a_name_that_has_become_secret(site):
     with override_settings(RETRYKIT=site.config["retrykit"] | {"REDACT": ["IB*", "customer"]}):
         for query in ("DE89370400", "iban=DE89370400", "code=aB3"):
             page = Person("ada").open(q=query)
-            assert (page.listed, "Waiting or held" in page) == ([], False)
+            assert (page.listed, "Jobs in other states" in page) == ([], False)
         assert "example.test" not in Person("ada").open()
 
 
@@ -117,14 +121,17 @@ def test_waiting_has_filters_and_says_what_is_so(site):
 
 
 @pytest.mark.parametrize("database", ["sqlite", None], ids=["tables", "redis"])
-def test_what_an_earlier_release_stored_is_indexed_in_the_background(make_site, key, database):
+def test_what_was_stored_without_terms_is_indexed_in_the_background(make_site, key, database):
     with make_site("memory://" if database else "redis", database) as site:
         runtime, store = site.runtime, site.runtime.parking[0]
         tasks.play.apply((key, ["giveup"]), {"order_id": 7}, task_id="row")
         runtime.failures.save(replace(site.rows()[0], part=None, preview=None, terms=()))
         for name in ("parked", "gone"):
             store.park(
-                Outgoing(compose(tasks.play, name, (key, []), {"order_id": 7}), 0).parked(runtime.codec), 60
+                to_parked(
+                    runtime, compose(tasks.play, name, (key, []), {"order_id": 7}), Wait(), is_indexed=False
+                ),
+                60,
             )
         if database:
             ParkedJob.objects.update(since=None)
@@ -133,19 +140,6 @@ def test_what_an_earlier_release_stored_is_indexed_in_the_background(make_site, 
             Indexer(runtime, each)()
         assert ids("--arg", "order_id=7") == ["row"]
         assert len(json.loads(run("waiting", "--json", "--arg", "order_id=7")[1])) == 2
-        store.remove([store.claim(next(job.key for job in waiting_jobs() if job.task_id == "parked"), 9)])
-        if database:  # as an earlier release removes them
-            ParkedJob.objects.all().delete()
-            FailedJob.objects.all().delete()
-        else:
-            runtime.redis.delete(*store.redis_keys[:7])
-        for each in (None, store):
-            Indexer(runtime, each)()
-        assert not (
-            RowTerm.objects.exists() or ParkedTerm.objects.exists()
-            if database
-            else runtime.redis.exists(*store.redis_keys)
-        )
 
 
 @dataclass
@@ -220,3 +214,35 @@ def test_the_parts_of_an_incident_are_shown_and_acted_on_alone(local):
     assert "2 jobs discarded." in question.follow("Discard only these").send()
     assert [job.part for job in FailedJob.objects.filter(status="failed")] == ["globex.test"]
     assert len(ada.open(part="acme.test").listed) == 2 == len(ids("--part", "acme.test", "--status", "all"))
+
+
+TEXTS = {
+    "to": "Linus <linus@example.com>",
+    "body": '{"order_id": 8801, "token": "tok9x7secret"}',
+    "number": "ORD-8805",
+    "url": "https://shop.test/orders/8807/lines?api_key=key5y3secret",
+    "long": f"{'many words ' * 200} 8809",
+}
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgresql", "mariadb"])
+def test_words_inside_texts_are_found_in_every_state_after_exact_matches(make_site, key, database):
+    with make_site("memory://", database) as site:
+        tasks.play.apply((key, ["giveup"]), {"order_id": 8801}, task_id="exact")
+        tasks.play.apply((key, ["giveup"]), TEXTS, task_id="failed")
+        wait(site, "waiting", **TEXTS)
+        tasks.play.apply_async((key, ["ok"]), TEXTS, task_id="queued")
+        ada, everywhere = Person("ada"), {"failed", "waiting", "queued"}
+        for query in ("linus@example.com", "LINUS", "8805", "ord-8805", "8807", "8809", "8801 8805"):
+            assert (query, set(ada.open("jobs/", q=query).found)) == (query, everywhere)
+        first, *others = ada.open("jobs/", q="8801").found
+        assert (first, set(others), ada.open(q="8801").listed) == ("exact", everywhere, ["exact", "failed"])
+        for query in ("tok9x7secret", "key5y3secret", "880"):
+            page = ada.open("jobs/", q=query)
+            assert (query, page.found, "were searched by their arguments" in page) == (query, [], True)
+        assert set(ada.open("jobs/").found) == {"exact", *everywhere}
+        for state in everywhere:
+            page = ada.open("jobs/", q="8805", state=state, task="pl*")
+            assert (page.found, state in page.follow("play")) == ([state], True)
+        with override_settings(RETRYKIT=site.config["retrykit"] | {"REDACT": ["body"]}):
+            assert ada.open("jobs/", q="8801").found == ["exact"]

@@ -12,9 +12,9 @@ from celery_retrykit.execution.run import Run
 from celery_retrykit.messages.compose import compose
 from django_retrykit.admin.jobs import FailedJobAdmin
 from django_retrykit.models import FailedJob
-from tests import tasks
 from tests.admin.test_jobs import fail, statuses
 from tests.admin.test_search import wait
+from tests.project import tasks
 from tests.support.needs import free_port, until
 from tests.support.people import Person
 
@@ -139,7 +139,7 @@ def test_one_store_that_is_down_hides_only_its_own_jobs(make_site):
     ) as site:
         wait(site, "kept")
         page = Person("ada").open("waiting/")
-        assert (page.waiting, "Cannot reach the jobs that are parked in Redis" in page) == (["kept"], True)
+        assert (page.waiting, page.text.count("Redis does not answer")) == (["kept"], 1)
         assert "Not known" in Person("ada").open("waiting/", q="other")
 
 

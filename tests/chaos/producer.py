@@ -33,7 +33,7 @@ def take_order(number, seed, rng):
 
 if __name__ == "__main__":
     django.setup()
-    import tests.project  # noqa: F401
+    import tests.project.app  # noqa: F401
 
     first, seed = map(int, sys.argv[1:])
     rng = random.Random(first + seed)

@@ -1,16 +1,20 @@
 """What came of a chaos run, by a ledger that is kept apart from retrykit. A job is its number and its queue."""
 
 from collections import Counter, defaultdict
+from itertools import pairwise
 
 from django.apps import apps
 from django.db import connection
 
+from tests.chaos import resuming
 from tests.chaos.producer import FIRST_ORDER, ORDERS
+from tests.chaos.workflows import TASK
 from tests.support import ledger
 
 MAX_ATTEMPTS = 4
 #: A fault can take the acknowledgement of a run that began this long before it.
 _REACH = 3.0
+_OUTAGES = ("restart", "freeze", "fail", "reshard")
 
 
 def successes(site):
@@ -39,7 +43,8 @@ class Progress:
 
 
 def _rows():
-    return apps.get_model("django_retrykit.FailedJob").objects.exclude(task_name__startswith="chaos.unique")
+    rows = apps.get_model("django_retrykit.FailedJob").objects
+    return rows.exclude(task_name__startswith="chaos.unique").exclude(task_name__in=[TASK, resuming.TASK])
 
 
 def committed(site):
@@ -76,6 +81,36 @@ def repeated(site):
     return {job for (job, _), count in starts.items() if count > 1}
 
 
+def _failed(reason):
+    rows = _rows().filter(status="failed", reason=reason).values_list("task_id", "queue")
+    return {(int(task_id), queue) for task_id, queue in rows}
+
+
+def called_lost(site, faults):
+    """The jobs that stand as lost though no server has forgotten any, unless a killed worker had just ended them."""
+    if any(fault.name in faults.forgetting for fault in faults.struck):
+        return set()
+    return (_failed("lost") - set(successes(site))) | called_dead(site, faults.struck, "lost")
+
+
+def called_dead(site, struck, reason="crashed"):
+    """The jobs that succeeded, and yet have such a row though no process was killed near their end."""
+    crashed = _failed(reason)
+    kills = [
+        # The end of a job is written late if the fault before the kill has taken its store away.
+        ((before.began if before and before.name.startswith(_OUTAGES) else fault.began) - _REACH, fault.ended)
+        for before, fault in pairwise([None, *struck])
+        if fault.name.startswith(("kill a worker", "kill a child"))
+    ]
+    return {
+        _job(entry)
+        for entry in ledger.read(site.queue)
+        if entry["event"] == "succeeded"
+        and _job(entry) in crashed
+        and not any(first <= entry["at"] <= last for first, last in kills)
+    }
+
+
 def _is_overrun(steps, struck):
     first = min(map(min, steps.values()))
     for (attempt, _, crashes), times in steps.items():
@@ -90,7 +125,7 @@ def _job(entry):
     return entry["job"], entry["queue"]
 
 
-def report(site, jobs, faults):
+def report(site, jobs, faults, workflows, checkouts):
     """Print the verdict, and return whether all is well."""
     lost, too_often, succeeded = (
         jobs - Progress(site).accounted(),
@@ -104,10 +139,13 @@ def report(site, jobs, faults):
     print(f"  succeeded more than once: {sum(count > 1 for count in succeeded.values())}")
     wrong = {"lost": lost, "ran too often": too_often, "began twice": repeated(site), "stalls": faults.stalls}
     wrong["ran though rolled back"] = set(map(_job, ledger.read(site.queue))) - jobs
+    wrong["called dead"] = called_dead(site, faults.struck)
+    wrong["called lost"] = called_lost(site, faults)
     wrong["stuck unique keys"] = held_keys()
+    wrong |= workflows.report(faults.struck) | checkouts.report()
     for name, found in wrong.items():
         print(f"  {name}: {len(found)} {sorted(found)[:10] or ''}", flush=True)
-    for job in sorted(too_often)[:3]:
+    for job in sorted(too_often | wrong["called dead"] | wrong["called lost"])[:3]:
         _tell_the_story(site, job, faults.struck)
     return not any(wrong.values())
 

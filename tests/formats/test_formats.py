@@ -5,18 +5,32 @@ from decimal import Decimal
 from pathlib import Path
 
 import pytest
+from django.apps import apps
 from django.core.management import call_command
 from django.db import connection
 
 from celery_retrykit import RequeueError, breakers, force_breaker
+from celery_retrykit.jobs import progress
+from celery_retrykit.jobs.updates import load_wait, story_from
 from celery_retrykit.messages.header import Header, load_state
-from celery_retrykit.operations.batches import run_batches
-from celery_retrykit.operations.requeue import Requeuer
+from celery_retrykit.messages.sequence import may_repeat, sequence_of
+from celery_retrykit.operations.controls import pauses
+from celery_retrykit.operations.requeue.actions import Requeuer
+from celery_retrykit.operations.requeue.batches import run_batches
+from celery_retrykit.stores.control_cache import ActiveControls
+from celery_retrykit.stores.control_snapshots import ControlSnapshot
+from celery_retrykit.stores.index import About, Asking, term_of
+from celery_retrykit.stores.outlines import Outline, tasks_in
+from celery_retrykit.stores.progress import Entry
+from celery_retrykit.stores.sealing import Keyring
+from celery_retrykit.stores.tracked import Write
 from celery_retrykit.testing import load_job
-from django_retrykit.models import BatchMember, FailedJob, StoredBatch
-from tests import tasks
-from tests.commands.test_commands import ids, run
-from tests.privacy.conftest import OLD
+from celery_retrykit.worker.cancellations import Cancellations
+from django_retrykit.models import BatchMember, FailedJob, StoredBatch, TrackedJob
+from django_retrykit.stores import tracked_terms
+from tests.cli.test_commands import ids, run
+from tests.operations.privacy.conftest import OLD
+from tests.project import resuming_tasks, tasks
 from tests.support import ledger, servers
 
 SAMPLES = Path(__file__).parent / "1"
@@ -79,6 +93,7 @@ def test_stored_jobs_go_on(make_site, database):
         assert (ledger.read("parked")[-1]["attempt"], site.row("verdict").attempts) == (2, 2)
         site.until(lambda: site.state(site.app.AsyncResult("revoked")) == "REVOKED")
         if not database:
+            site.until(lambda: next(iter(breakers())).held)  # once the leader has converted it
             assert [(status.name, status.forced, status.held) for status in breakers()] == [("bank", True, 1)]
             force_breaker("bank", "closed")
             assert site.ended(site.app.AsyncResult("held")) == RESULT
@@ -103,12 +118,23 @@ def test_a_batch_that_names_a_queue(local, key):
     assert FailedJob.objects.values_list("status", "queue").get() == ("requeued", "other")
 
 
-def test_a_unique_key_in_redis(make_site):
+@pytest.mark.parametrize(("sample", "is_running"), [("1/unique.json", False), ("3/unique.json", True)])
+def test_a_unique_key_in_redis(make_site, sample, is_running):
     with make_site(database=None) as site:
-        site.runtime.redis.set(f"{site.runtime.prefix}:unique:key", (SAMPLES / "unique.json").read_text())
-        holder = site.runtime.unique_keys.holder("key")
-        site.runtime.unique_keys.free("key", holder.job)
-        assert (holder.task_id, site.runtime.unique_keys.holder("key")) == ("first", None)
+        site.runtime.redis.set(f"{site.runtime.prefix}:unique:key", (SAMPLES.parent / sample).read_text())
+        keys = site.runtime.unique_keys
+        holder = keys.holder("key")
+        assert (holder.is_running, keys.begin_attempt("key", "another")) == (is_running, not is_running)
+        keys.free("key", holder.job)
+        assert (holder.task_id, keys.holder("key")) == ("first", None)
+
+
+def test_the_copy_of_the_pauses():
+    copy = ControlSnapshot.load((SAMPLES / "orders_copy.json").read_text())
+    assert (copy.at, [pause.title for pause in ActiveControls.of(copy.records).pauses]) == (
+        1790000000,
+        ["mail[globex]"],
+    )
 
 
 def test_an_export():
@@ -128,3 +154,76 @@ def test_what_was_encrypted_with_its_index_its_orders_and_its_log(make_site):
         assert "parked" in run("waiting", "--arg", "order_id=4711")[1]
         assert all("globex" in run(command)[1] for command in ("pause", "activity"))
         assert "max_attempts" in run("override")[1]
+
+
+def test_held_jobs_in_format_2(make_site):
+    with servers.Redis() as redis, make_site(redis.url, None, retrykit={"KEY_PREFIX": "sample"}) as site:
+        load_redis(redis.client, SAMPLES.parent / "3/held_jobs.json")
+        store, (pause,) = site.runtime.redis_parking, pauses.pauses(site.runtime)
+        assert [(job.task_id, job.kind, job.why, job.is_released) for job in store.waiting()] == [
+            ("job1", "guard", "concurrency by.settings", False),
+            ("job2", "pause", "pause by.settings", False),
+        ]
+        assert (pauses.count_held(site.runtime, pause), len(store.holders("concurrency:"))) == (1, 1)
+        held = site.runtime.codec.load(store.peek(next(store.waiting()).key).message).header()
+        assert store.first_held(held.reservation.guard, 9) == {held.reservation.key: held.place}
+
+
+def test_a_tracked_jobs_term_its_cancellation_and_a_recent_erasure(local):
+    samples = json.loads((SAMPLES.parent / "3/tracked_search.json").read_text())
+    for name, row in samples.items():
+        apps.get_model("django_retrykit", name).objects.create(**row)
+    key, wanted = samples["TrackedTerm"]["job"], Asking(Keyring()).argument("id", 4711)
+    assert list(tracked_terms.candidates("default", [[wanted]])) == [key]
+    (cancellations := Cancellations(local.runtime)).read()
+    assert [cancellations.has("order-4711", 1790000000000001 + later) for later in (0, 1)] == [True, False]
+    about = About(terms=(term_of("4711", "order.id"),)).dump(Keyring())
+    late = Write(**dict.fromkeys(Write._fields) | {"key": key, "version": 8, "age": 1e9, "about": about})
+    assert local.runtime.database.tracked_search.without_erased_data([late])[0].about == ""
+
+
+def test_a_tracked_job(local):
+    row = json.loads((SAMPLES.parent / "3/tracked_job.json").read_text())
+    TrackedJob.objects.create(**row | {"message": row["message"].encode()})
+    (record,) = local.runtime.database.tracked.look_up([row["key"]], with_messages=True)
+    envelope, (_, wait) = (
+        local.runtime.codec.load(record.message),
+        load_wait(record.wait, local.runtime.scope.keyring),
+    )
+    assert (record.state, wait.why, wait.due, story_from(row["story"])[0].what) == (
+        "held",
+        "rate play[acme]",
+        1790003600,
+        "guard",
+    )
+    assert (sequence_of(envelope.headers), may_repeat(envelope)) == (record.sequence, True)
+
+
+def test_a_jobs_progress_and_its_turn(local, tmp_path):
+    sample = json.loads((SAMPLES.parent / "3/progress.json").read_text())
+    entries, header = (
+        [Entry.load(text, Keyring()) for text in sample["entries"]],
+        Header.read(sample["header"], "t1"),
+    )
+    assert [[entry.slot for entry in entries], [entry.dump(Keyring()) for entry in entries]] == [
+        sample["slots"],
+        sample["entries"],
+    ]
+    for entry in entries:
+        local.runtime.progress.put(header.identity, entry, None)
+    found = progress.entries_of(local.runtime, header)
+    assert ([entry.name for entry in found], progress.latest_state(header, found)) == (
+        ["charge", "rows", "mail"],
+        '{"sum":1}',
+    )
+    assert (header.in_line("l1", skips=True).turn, header.forgiven) == (header.turn, 2)
+    (path := tmp_path / "export.jsonl").write_text(json.dumps(sample["export"]))
+    assert (load_job(path).replay(), resuming_tasks.ran("sample")) == (6, [2, 3])
+
+
+def test_an_outline():
+    sample = (SAMPLES.parent / "3/outline.json").read_text()
+    outline = Outline.load(About.load(About(outline=sample).dump(Keyring()), Keyring()).outline)
+    assert (outline.workflow, outline.group, outline.on_error[0]) == ("g2", "g1", ["shop.refund"])
+    assert tasks_in(outline.parts) == {"shop.pack": 1, "shop.ship": 1, "shop.email": 5000}
+    assert json.loads(outline.dump()) == json.loads(sample)

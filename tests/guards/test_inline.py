@@ -4,9 +4,9 @@ import pytest
 from django.test import override_settings
 
 from celery_retrykit import BreakerOpen, PolicyError, Retrier, RetryPolicy, force_breaker, retry
-from celery_retrykit.checks import problems
+from celery_retrykit.diagnosis.checks import problems
 from celery_retrykit.testing import reset_guards
-from tests import tasks
+from tests.project import tasks
 from tests.support import ledger
 from tests.support.needs import free_port, until
 

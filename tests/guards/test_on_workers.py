@@ -4,12 +4,12 @@ from itertools import accumulate
 import pytest
 
 from celery_retrykit import breakers, force_breaker, waiting_jobs
-from tests.commands.test_commands import run
+from tests.cli.test_commands import run
 from tests.support import ledger, servers
 
 pytestmark = pytest.mark.slow
 
-INCLUDE = ["tests.guarded_tasks"]
+INCLUDE = ["tests.project.guarded_tasks"]
 
 
 class Tasks:
@@ -153,11 +153,11 @@ def test_a_key_function_that_raises_leaves_a_row(site, key):
 DURABLE = """
 import django, sys
 django.setup()
-import tests.project
+import tests.project.app
 from django.db import transaction
 from celery_retrykit import force_breaker
-from tests.guarded_tasks import durable_once
-force_breaker("tests.guarded_tasks.durable_once", "open", sys.argv[1] + "held")
+from tests.project.guarded_tasks import durable_once
+force_breaker("tests.project.guarded_tasks.durable_once", "open", sys.argv[1] + "held")
 for key in ("held", "", ""):
     with transaction.atomic():
         durable_once(sys.argv[1] + key)
@@ -199,6 +199,8 @@ def test_all_guards_take_one_round_trip_before_the_body_and_one_after(site, redi
         redis_server.client.echo(key)
         commands = list(iter(lambda: monitor.next_command()["command"], f"ECHO {key}"))
     asked = [
-        command.count('"op"') for command in commands if command.startswith("EVALSHA") and "holder" in command
+        command.count('"op"')
+        for command in commands
+        if command.startswith("EVALSHA") and '"holder"' in command
     ]
     assert asked == [5, 3]

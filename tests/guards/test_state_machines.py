@@ -12,7 +12,8 @@ from celery_retrykit.guards.budget import LocalBudget
 from celery_retrykit.guards.kinds import RedisGuards
 from celery_retrykit.guards.script import LEASE, Hold
 from celery_retrykit.stores.parking import Parked
-from celery_retrykit.stores.redis_parking import RedisParking
+from celery_retrykit.stores.redis.parking import RedisParking
+from celery_retrykit.stores.waits import HeldBy, WaitKind
 
 quick = settings(max_examples=40)
 
@@ -50,7 +51,10 @@ class World:
         return self.guards[kind].call(op, f"{kind}:x", hold, **arguments)
 
     def arrive(self, kind, job, ticket, **spec):
-        hold = Hold(Parked(key=job, task_id=job, task_name="task", why=kind, message=b"m"), 10**6, ticket)
+        held_by = HeldBy(kind, f"{kind}:x", ticket)
+        hold = Hold(
+            Parked(0, WaitKind.GUARD, held_by, key=job, task_id=job, task_name="task", message=b"m"), 10**6
+        )
         return self.call(kind, "admit", hold, job=job, holder=f"run-{job}", **spec)
 
     def dispatch(self):
@@ -132,6 +136,7 @@ breaker_steps = st.lists(st.sampled_from(MOVES), min_size=15, max_size=40).map(
 
 @quick
 @given(breaker_steps)
+@pytest.mark.long
 def test_breaker(client, steps):
     assert play_breaker(World(client), steps) == play_breaker(World(None), steps)
 
@@ -229,6 +234,7 @@ def test_retries_over_budget_are_woken_as_it_allows(client):
     ),
     st.integers(1, 3),
 )
+@pytest.mark.long
 def test_concurrency(client, steps, limit):
     world, running, waiting = World(client), [], []
     for number, step in enumerate(steps):

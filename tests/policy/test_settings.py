@@ -17,6 +17,7 @@ from celery_retrykit import (
     Steps,
     get_policy,
 )
+from celery_retrykit.policy.errors import suggest
 from celery_retrykit.policy.registry import Registry
 
 
@@ -173,3 +174,8 @@ def test_manage_py_check(local, settings, says):
 def test_the_migrations_are_complete(local, capsys):
     call_command("makemigrations", "django_retrykit", check=True, dry_run=True)
     assert "No changes" in capsys.readouterr().out
+
+
+def test_a_long_list_of_choices_is_cut_short():
+    names = [f"shop.tasks.task_{number:03}" for number in range(100)]
+    assert suggest("x", names) == f"Choose from: {', '.join(names[:3])} and 97 more."

@@ -37,6 +37,10 @@ def test_the_demo_tells_its_story_and_stops_all_that_it_started(tmp_path):
             "warehouse is open",
             "warehouse is closed",
             "delivered with no click",
+            "are back, from their records",
+            "Charges of the card: 1.",
+            "Prices fetched: 300 of 300.",
+            "arrived as 11, 15, 16, 20.",
         ):
             assert words in text
         with chromium() as page:
@@ -44,6 +48,14 @@ def test_the_demo_tells_its_story_and_stops_all_that_it_started(tmp_path):
             page.get_by_role("button", name="Requeue").first.click()
             page.get_by_role("button", name="Yes, requeue").click()
             expect(page.get_by_role("heading", name="Requeue of 19 jobs")).to_be_visible(timeout=60_000)
+            page.get_by_role("searchbox").fill("4711")
+            page.get_by_role("searchbox").press("Enter")
+            failed = page.locator("#rk-list tr", has=page.locator(".rk-failed"))
+            failed.get_by_role("link", name="shop.tasks.ship").first.click()
+            page.get_by_role("link", name="Requeue the workflow's 2 failed jobs").click()
+            page.get_by_role("button", name="Yes, requeue").click()
+            finished = "Order 4711 is on its way: post-4711, airmail-4711, freight-4711."
+            until(lambda: finished in output.read_text(), 60, output.read_text)
         demo.send_signal(signal.SIGINT)
         assert demo.wait(60) == 0
         until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in started))

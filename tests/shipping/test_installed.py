@@ -1,6 +1,7 @@
-"""The quick starts, in new projects outside the checkout, on a package that is installed as users do it."""
+"""The tutorial and the README, in new projects outside the checkout, on a package that is installed as users do it."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,9 +11,10 @@ from types import SimpleNamespace
 import pytest
 
 from example_project.partners import Partners
+from tests.shipping.reader import Reader
 from tests.shipping.test_docs import examples
 from tests.support import servers
-from tests.support.needs import program, until
+from tests.support.needs import free_port, program, until
 from tests.support.site import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -23,6 +25,14 @@ from celery import Celery
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "mysite.settings")
 app = Celery("mysite", broker=os.environ["REDIS_URL"])
 app.autodiscover_tasks()
+"""
+
+TASKS = """
+from urllib.request import urlopen
+from celery import shared_task
+@shared_task
+def deliver(url, body):
+    urlopen(url, body.encode(), timeout=10).close()
 """
 
 REQUEUE_IN_THE_ADMIN = """
@@ -67,12 +77,17 @@ def user(tmp_path):
             finally:
                 servers.kill_tree(process)
 
-        def install(requirement):
-            run("-m", "pip", "--python", python, "install", requirement, python=sys.executable)
+        def install(*requirements):
+            run("-m", "pip", "--python", python, "install", *requirements, python=sys.executable)
 
         partners.down.add("shop")
         yield SimpleNamespace(
-            run=run, worker=worker, install=install, partners=partners, url=f"{partners.url}/shop/orders/1"
+            run=run,
+            env=env,
+            worker=worker,
+            install=install,
+            partners=partners,
+            url=f"{partners.url}/shop/orders/1",
         )
 
 
@@ -95,9 +110,26 @@ def sources(tmp_path_factory):
     return {"git": f"git+{clone.as_uri()}", "wheel": next(clone.glob("dist/*.whl")).as_uri()}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_quick_start(user, sources, tmp_path, source):
-    user.install(f"celery-retrykit[django] @ {sources[source]}")
+def test_the_tutorial(user, sources, tmp_path):
+    pip = f"{sys.executable} -m pip --python venv/bin/python"
+    here = {
+        'pip install "./retrykit[django]"': f"{pip} install 'celery-retrykit[django] @ {sources['git']}'",
+        "redis://127.0.0.1:6379/0": user.env["REDIS_URL"],
+        "8001": str(free_port()),
+        "retrykit console\nhttp://127.0.0.1:8765": "retrykit console --port 0\nhttp://127.0.0.1:...",
+    }
+    env = user.env | {"PATH": f"{tmp_path / 'venv/bin'}:{user.env['PATH']}", "PYTHONUNBUFFERED": "1"}
+    reader = Reader(tmp_path, env, here)
+    try:
+        reader.follow(ROOT / "docs/tutorial.md")
+    finally:
+        reader.interrupt_all()
+    logs = "".join(path.read_text() for path in tmp_path.glob("*.log"))
+    assert sorted(re.findall(r'"GET /\?order=(\d+) ', logs)) == ["4711", "4712"]
+
+
+def test_the_three_steps_of_the_readme(user, sources, tmp_path):
+    user.install(f"celery-retrykit[django] @ {sources['wheel']}")
     assert len(list(tmp_path.glob("venv/lib/*/site-packages/*_retrykit/py.typed"))) == 2
     user.run("-m", "django", "startproject", "mysite", ".")
     user.run("manage.py", "startapp", "shop")
@@ -105,6 +137,7 @@ def test_the_quick_start(user, sources, tmp_path, source):
         '# mysite/settings.py\nINSTALLED_APPS += ["shop"]\n',
         f"# mysite/celery.py\n{CELERY_APP}",
         "# mysite/__init__.py\nfrom .celery import app\n",
+        f"# shop/tasks.py\n{TASKS}",
     ]
     for text in [*files, *examples(ROOT / "README.md")]:
         with open(tmp_path / text.split()[1], "a") as file:
@@ -121,10 +154,11 @@ def test_the_quick_start(user, sources, tmp_path, source):
     assert [status for _, _, status in user.partners.log] == [503, 503, 503, 200]
 
 
-def test_without_django(user, sources, tmp_path):
-    user.install(f"celery-retrykit @ {sources['wheel']}")
+def test_without_django_and_beside_an_applications_pins(user, sources, tmp_path):
+    pins = ("celery==5.6.*", "kombu==5.6.*", "redis==7.4.*")  # kombu 5.6's own extra allows no such redis
+    user.install(f"celery-retrykit @ {sources['wheel']}", *pins)
     assert not list(tmp_path.glob("venv/lib/*/site-packages/django"))
-    (tmp_path / "tasks.py").write_text(examples(ROOT / "docs/without-django.md")[0])
+    (tmp_path / "tasks.py").write_text(examples(ROOT / "docs/how-to/run-without-django.md")[0])
     command = ("-m", "celery", "-A", "tasks", "retrykit")
     with user.worker("tasks"):
         user.run("-c", f"from tasks import deliver; deliver.delay('{user.url}', '')")

@@ -105,3 +105,15 @@ Warehouse.count(1)  # type: ignore[arg-type]
 assert_type(next(waiting_jobs()), WaitingJob)
 assert_type(next(waiting_jobs()).due_at, datetime)
 assert_type(breakers(), list[BreakerStatus])
+
+
+async def resumes() -> None:
+    def page(cursor: str | None) -> tuple[list[bytes], str | None]:
+        return [], None
+
+    context = current_context()
+    assert_type(context.step("price", lambda: price("EUR"), once=True), float)
+    assert_type(await context.astep("fetch", lambda: fetch("x")), bytes)
+    assert_type(next(context.each("numbers", range(3))), int)
+    assert_type(next(context.each("pages", page)), bytes)
+    context.step("price", price)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""The plainest parking store and counters. The shared suites run on them, as a model of the real ones."""
+"""The plainest parking store. The shared suite runs on it, as a model of the real ones."""
 
 import threading
 import time
@@ -22,6 +22,10 @@ class MemoryParking:
         with self._lock:
             self._jobs[job.key] = replace(job, due=time.time() + wait)
             self._leases.pop(job.key, None)
+
+    def park_all(self, jobs: Sequence[Parked]) -> None:
+        for job in jobs:
+            self.park(job, job.seconds_left)
 
     def lease(self, limit: int, seconds: float, most_bytes: int = LEASE_BYTES) -> list[Parked]:
         with self._lock:
@@ -55,6 +59,25 @@ class MemoryParking:
                 del self._jobs[job.key]
                 self._leases.pop(job.key, None)
 
+    def holders(self, prefix: str) -> list[str]:
+        return sorted({job.held_by.id for job in self._held() if job.held_by.id.startswith(prefix)})
+
+    def first_held(self, holder: str, limit: int) -> dict[str, float]:
+        places = sorted((job.held_by.place, job.key) for job in self._held(holder))
+        return {key: place for place, key in places[:limit]}
+
+    def count_held(self, holder: str | None = None) -> int:
+        return len(self._held(holder))
+
+    def wake(self, waits: dict[str, float]) -> None:
+        for job in self._held():
+            if job.key in waits and not self._is_leased(job.key):
+                self.park(replace(job, is_released=True), waits[job.key])
+
+    def _held(self, holder: str | None = None) -> list[Parked]:
+        held = (job for job in self._jobs.values() if job.held_by and not job.is_released)
+        return [job for job in held if holder in (None, job.held_by.id)]
+
     def keys(self, prefix: str) -> list[str]:
         return [key for key in list(self._jobs) if key.startswith(prefix)]
 
@@ -70,34 +93,3 @@ class MemoryParking:
 
     def _is_current(self, job: Parked) -> bool:
         return job.key in self._jobs and self._jobs[job.key].token == job.token
-
-
-class MemoryCounters:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._marks: dict[str, tuple[int, float]] = {}
-
-    def bump(self, key: str, ttl: float) -> int:
-        with self._lock:
-            count = self._marks[key][0] + 1 if self.present([key]) else 1
-            self._marks[key] = count, time.time() + ttl
-            return count
-
-    def present(self, keys: Sequence[str]) -> set[str]:
-        return {key for key in keys if self._marks.get(key, (0, 0))[1] > time.time()}
-
-    def claim(self, key: str, count: int, ttl: float, force: bool) -> int | None:
-        with self._lock:
-            if force or (found := self.read(key)) is None:
-                return self.put([key], count, ttl)
-            return found
-
-    def put(self, keys: Sequence[str], count: int, ttl: float) -> None:
-        self._marks |= dict.fromkeys(keys, (count, time.time() + ttl))
-
-    def read(self, key: str) -> int | None:
-        return self._marks[key][0] if self.present([key]) else None
-
-    def clear(self, *keys: str) -> None:
-        for key in keys:
-            self._marks.pop(key, None)

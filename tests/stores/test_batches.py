@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from celery_retrykit.operations import pacing
-from celery_retrykit.stores.batches import Batch, FirstAttempts, Share
+from celery_retrykit.operations.requeue import pacing
+from celery_retrykit.stores.batches import Batch, Reports, Share
 from tests.stores.test_failures import row
 
 NEW = Batch(id="b", status="", title="title", by="ops", created=1.0, rate=20)
@@ -22,13 +22,13 @@ def test_a_batch_from_start_to_pruning(stores):
     assert [member.job_id for member in first + store.members("b", first[-1].position, 2)] == ["x", "y", "z"]
 
     (batch,) = store.moving()
-    store.count_first_attempt("b", "failed", "OSError")
-    store.count_first_attempt("b", "ok", "")
+    store.count_report("b", "failed", "OSError")
+    store.count_report("b", "ok", "")
     assert [store.save(replace(batch, status="paused")), store.save(batch)] == [True, False]
     batch = store.get("b")
     assert (batch.total, batch.heard, batch.last_error, store.moving()) == (
         3,
-        FirstAttempts(1, 1, 0),
+        Reports(1, 1, 0),
         "OSError",
         [],
     )
@@ -93,3 +93,29 @@ def test_it_finds_the_rate_that_the_partner_takes():
 def test_it_does_not_run_ahead_of_workers_that_have_stopped():
     batch, sent = simulate(lambda now, sent: "ok" if len(sent) <= 5 else None, 400)
     assert (batch.status, len(sent)) == ("paused", 205)
+
+
+@pytest.mark.parametrize(
+    ("note", "tally", "resumes"),
+    [
+        ("5 of the first 5", {"succeeded": 4, "failed": 1}, True),
+        ("5 of the first 5", {"succeeded": 4, "out": 1}, False),
+        ("5 of the first 5", {"succeeded": 2, "failed": 2, "otherwise": 1}, False),
+        ("Paused by ada.", {"succeeded": 5}, False),
+    ],
+)
+def test_it_goes_on_once_the_jobs_for_which_it_paused_have_succeeded(note, tally, resumes):
+    batch, _ = simulate(lambda *_: "failed", 10)
+    assert pacing.was_too_hasty(replace(batch, note=note, tally=tally)) == resumes
+
+
+def test_earlier_failures_do_not_keep_it_paused_but_a_failed_trial_does():
+    batch, sent = simulate(lambda now, sent: "ok" if len(sent) % 10 and len(sent) <= 200 else "failed", 60)
+    tally = {"succeeded": len(sent) - 20, "failed": 20}
+    assert pacing.was_too_hasty(replace(batch, tally=tally))
+    trial = pacing.restarted(batch, 60)
+    trial, _ = pacing.plan(replace(trial, heard=trial.heard._replace(failed=trial.heard.failed + 5)), 61)
+    assert (trial.status, pacing.was_too_hasty(replace(trial, tally=tally | {"failed": 25}))) == (
+        "paused",
+        False,
+    )

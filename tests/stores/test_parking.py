@@ -1,17 +1,19 @@
 """What every parking store does."""
 
+import math
 import time
 from dataclasses import replace
 
 import pytest
 
 from celery_retrykit.stores.parking import Parked
+from celery_retrykit.stores.waits import HeldBy, WaitKind
 from tests.support.needs import until
 from tests.support.threads import at_once
 
 
 def job(key, message=b"\x00\xff message"):
-    return Parked(key=key, task_id=f"id-{key}", task_name="task", why="retry", message=message)
+    return Parked(key=key, task_id=f"id-{key}", task_name="task", message=message)
 
 
 def keys(jobs):
@@ -33,6 +35,16 @@ def test_due_jobs_are_leased_in_order_and_never_early(stores):
     assert (keys(store.waiting()), store.count()) == (["late"], 5)
     store.remove(leased)
     assert store.count() == 3
+
+
+def test_many_jobs_are_parked_together_each_with_its_own_wait(stores):
+    store, later = stores.parking, time.time() + 3600
+    held = replace(job("held"), due=math.inf, kind=WaitKind.PAUSE, held_by=HeldBy("a pause", "holder", 1.0))
+    store.park_all(
+        [*(replace(job(f"later{n}"), due=later) for n in range(60)), held, replace(job("due"), due=0)]
+    )
+    assert [(each.key, each.message) for each in store.lease(9, 60)] == [("due", job("due").message)]
+    assert (store.count(), store.first_held("holder", 9)) == (62, {"held": 1.0})
 
 
 def test_a_lease_ends_or_is_given_back(stores):
@@ -75,29 +87,9 @@ def test_many_dispatchers_lease_each_job_once(stores):
     assert len(taken) == len(set(taken)) == 600
 
 
-def test_claiming_a_counter(stores):
-    counters, large = stores.counters, 2**52
-    claims = [
-        counters.claim("a", count, 60, force) for count, force in ((large, False), (2, False), (0, True))
-    ]
-    assert (claims, counters.claim("a", 3, 60, False)) == ([None, large, None], 0)
-    counters.put(["a", "b"], 7, 60)
-    assert [counters.read(key) for key in "abc"] == [7, 7, None]
-    counters.clear("a", "b")
-    assert counters.present(["a", "b"]) == set()
-
-
 def test_a_claimed_job_says_when_it_was_due(stores):
     stores.parking.park(job("a"), 3600)
     assert stores.parking.claim("a", 10).due == pytest.approx(time.time() + 3600, abs=60)
-
-
-def test_counters(stores):
-    counters = stores.counters
-    assert [counters.bump("a", 60), counters.bump("a", 60), counters.bump("short", 0.1)] == [1, 2, 1]
-    until(lambda: counters.present(["a", "short", "none"]) == {"a"})
-    counters.clear("a")
-    assert [counters.bump("a", 60), counters.bump("short", 60)] == [1, 1]
 
 
 def test_a_backlog_in_one_lane_does_not_hold_up_the_others(stores):
@@ -117,3 +109,31 @@ def test_a_lease_is_limited_in_bytes_but_takes_at_least_one(stores):
     for number, size in enumerate((400, 400, 400, 2000, 10)):
         store.park(job(str(number), b"x" * size), number - 100)
     assert [keys(store.lease(9, 60, 1000)) for _ in range(4)] == [["0", "1"], ["2"], ["3"], ["4"]]
+
+
+def paused(key, holder, place):
+    return replace(job(key), kind=WaitKind.PAUSE, held_by=HeldBy("pause mail", holder, place))
+
+
+def test_a_held_job_keeps_its_place_until_it_is_woken_or_leaves(stores):
+    store = stores.parking
+    for key, holder, place in (
+        ("b", "pause1", 2),
+        ("a", "pause1", 1),
+        ("c", "pause1", 3),
+        ("d", "pause1:x", 0),
+    ):
+        store.park(paused(key, holder, place), math.inf)
+    store.park(job("retry"), 3600)
+    assert (store.lease(9, 60), store.rest(0.5)) == ([], 0.5)
+    assert (store.holders("pause"), store.holders("pause2")) == (["pause1", "pause1:x"], [])
+    assert (store.first_held("pause1", 2), store.count_held("pause1")) == ({"a": 1, "b": 2}, 3)
+    claimed = store.claim("a", 60)
+    assert (claimed.due, claimed.kind, claimed.why) == (math.inf, WaitKind.PAUSE, "pause mail")
+    store.wake({"a": 0, "b": 0, "retry": 0})  # only "b" is held and free
+    store.release([claimed], claimed.seconds_left)
+    assert {each.key for each in store.waiting() if each.is_released} == {"b"}
+    assert (keys(store.lease(9, 60)), list(store.first_held("pause1", 9))) == (["b"], ["a", "c"])
+    store.remove([store.claim("a", 60)])
+    store.park(job("c"), 0)
+    assert (store.holders(""), store.count_held()) == (["pause1:x"], 1)

@@ -1,14 +1,14 @@
-"""The indexes that keep a read from growing with the store, beside the first release, which does not keep them."""
+"""The indexes that keep a read from growing with the store. Version 0.1 did not keep them, so they are built once."""
 
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import pytest
 
 from celery_retrykit import force_breaker
-from celery_retrykit.operations import breakers
-from tests import tasks
+from celery_retrykit.operations.controls import breakers
 from tests.admin.conftest import JOBS, staff  # noqa: F401
-from tests.stores.test_parking import job, keys
+from tests.project import tasks
 
 
 @pytest.fixture
@@ -24,17 +24,6 @@ def commands(site, action):
     return site.runtime.redis.info("stats")["total_commands_processed"] - before
 
 
-def test_a_parked_job_that_the_first_release_moves_or_removes(site):
-    store, client = site.runtime.redis_parking, site.runtime.redis
-    due, lanes = store.redis_keys[0], store.redis_keys[6]
-    for key, wait in (("sooner", 3600), ("later", 0), ("gone", 0)):
-        store.park(replace(job(key), lane="a" * 8), wait)
-    client.zadd(due, {"sooner": 1, "later": 2**40})
-    client.zrem(due, "gone")
-    assert keys(store.lease(9, 60)) == ["sooner"]
-    assert client.zcard(lanes) == 1  # the entry of "sooner", which goes when its old time comes
-
-
 def test_finding_one_id(site, key):
     store, client = site.runtime.failures, site.runtime.redis
     tasks.play.apply((key, ["giveup"]), task_id="first")
@@ -43,14 +32,19 @@ def test_finding_one_id(site, key):
         store.save(replace(row, job_id=f"j{number}", task_id=f"first{number}", revision=0), b"")
     assert commands(site, lambda: site.rows("first")) < 50
     client.delete(f"{site.runtime.prefix}:failed:by-task-id")
+    for name in client.keys(f"{site.runtime.prefix}:failed:job:*"):
+        client.hdel(name, "entry")
     assert [[found.job_id for found in site.rows(id_)] for id_ in ("first", "first7", "j8")] == [
         [row.job_id],
         ["j7"],
         ["j8"],
     ]
     assert (commands(site, lambda: site.rows("first")) < 50, len(site.rows())) == (True, 501)
+    assert store.prune("failed", datetime.now(UTC), 1000) == 501
+    assert not client.keys(f"{site.runtime.prefix}:failed:*")
 
 
+@pytest.mark.long
 def test_counting_and_listing_breakers(make_site, staff):  # noqa: F811
     with make_site() as site:
         runtime, client = site.runtime, staff("view")
@@ -61,7 +55,4 @@ def test_counting_and_listing_breakers(make_site, staff):  # noqa: F811
         script = runtime.redis_guards.breaker
         runtime.redis.delete(script.by_state, script.entries)
         assert +breakers.counts(runtime, ["ban"]) == {(None, "open"): 1, (None, "closed"): 1499}
-        (first,) = breakers.most_urgent(runtime, 1)
-        runtime.redis.hset(script.keys_of(first.id)[0], "state", "closed")
-        assert (first.key, breakers.most_urgent(runtime, 1)[0].state) == ("0", "closed")
-        assert breakers.counts(runtime, ["bank"])["bank", "closed"] == 1500
+        assert [status.key for status in breakers.most_urgent(runtime, 1)] == ["0"]

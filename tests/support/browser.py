@@ -5,12 +5,24 @@ import socket
 from contextlib import contextmanager, suppress
 from unittest.mock import patch
 
+from axe_playwright_python.sync_playwright import Axe
 from django.contrib.auth.models import User
+from django.db import connections
 from playwright.sync_api import sync_playwright
 
 from tests.support.needs import free_port, program
+from tests.support.people import JOBS
 
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+#: Those that need no job.
+PAGES = (
+    *(
+        f"{name}/"
+        for name in ("overview", "jobs", "waiting", "incidents", "batches", "queues", "workers", "breakers")
+    ),
+    *(f"{name}/" for name in ("pauses", "policies", "erase", "activity", "trends")),
+    "",
+)
 
 
 @contextmanager
@@ -19,8 +31,14 @@ def chromium(**options):
     # Playwright keeps an event loop in this thread, which Django takes for async code.
     with patch.dict(os.environ, DJANGO_ALLOW_ASYNC_UNSAFE="1"), sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path, args=_QUIET)
-        yield browser.new_page(viewport={"width": 1400, "height": 900}, **options)
-        browser.close()
+        try:
+            yield browser.new_page(viewport={"width": 1400, "height": 900}, **options)
+        finally:
+            browser.close()
+            # Async code has connections of its own. The next browser's test would get them, with this one's database.
+            for connection in connections.all(initialized_only=True):
+                connection.close()
+                del connections[connection.alias]
 
 
 def log_in(page, url, password):
@@ -46,5 +64,29 @@ def overview_of(site):
         page.fetched, page.errors = [], []
         page.on("request", lambda request: page.fetched.append(request.url))
         page.on("pageerror", page.errors.append)
-        log_in(page, f"http://127.0.0.1:{port}/admin/django_retrykit/failedjob/overview/", "password")
+        page.root = f"http://127.0.0.1:{port}{JOBS}"
+        log_in(page, f"{page.root}overview/", "password")
         yield page
+
+
+def look_at(page, name):
+    """The page fits a wide screen and a phone. RETRYKIT_SCREENSHOTS names a folder for pictures of it."""
+    for width, scheme in ((390, "dark"), (1280, "light")):
+        page.set_viewport_size({"width": width, "height": 900})
+        page.emulate_media(color_scheme=scheme)
+        if folder := os.environ.get("RETRYKIT_SCREENSHOTS"):
+            page.screenshot(path=f"{folder}/{name}-{width}.png", full_page=True, animations="disabled")
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert not (found := barriers(page)), (name, scheme, found)
+
+
+def barriers(page):
+    """What axe-core finds against WCAG 2.1 AA, in the part of the page that is retrykit's."""
+    page.evaluate("document.getAnimations().forEach(animation => animation.finish())")
+    options = {"runOnly": ["wcag2a", "wcag2aa", "wcag21a", "wcag21aa"], "resultTypes": ["violations"]}
+    found = Axe().run(page, "#content", options).response["violations"]
+    return [
+        (each["id"], node["html"][:100], node["failureSummary"][:200])
+        for each in found
+        for node in each["nodes"][:3]
+    ]

@@ -10,7 +10,7 @@ from django_retrykit.models import FailedJob
 from tests.support import ledger
 from tests.support.browser import overview_of
 
-INCLUDE = ["tests.webhook_task", "tests.alert_receivers"]
+INCLUDE = ["tests.project.webhook_task", "tests.project.alert_receivers"]
 TOKEN = "tok-5f3a9c"
 
 

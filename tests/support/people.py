@@ -44,6 +44,11 @@ class Page:
         return [job.task_id for job in self.response.context["cl"].result_list]
 
     @property
+    def found(self):
+        """On the list of all jobs."""
+        return [job.task_id for job, _ in self.response.context["jobs"]]
+
+    @property
     def waiting(self):
         return [job.task_id for job in self.response.context["page"]]
 

@@ -19,7 +19,7 @@ import psycopg
 import pymysql
 import redis
 
-from tests.support.needs import free_port, program, until
+from tests.support.needs import free_port, from_conda_forge, program, until
 
 
 def kill_tree(process):
@@ -27,10 +27,20 @@ def kill_tree(process):
     with suppress(psutil.NoSuchProcess):
         parent = psutil.Process(process.pid)
         parent.suspend()
-        for victim in [*parent.children(recursive=True), parent]:
+        until(lambda: _has_status(parent, psutil.STATUS_STOPPED))  # until then it can still fork
+        for victim in (victims := [*parent.children(recursive=True), parent]):
             with suppress(psutil.NoSuchProcess):
                 victim.kill()
+        until(lambda: all(_has_status(victim) for victim in victims))
     process.wait()
+
+
+def _has_status(process, *statuses):
+    """Or has died."""
+    try:
+        return process.status() in (psutil.STATUS_ZOMBIE, *statuses)
+    except psutil.NoSuchProcess:
+        return True
 
 
 class Server:
@@ -198,7 +208,13 @@ class Moto(Server):
 
 
 class RabbitMQ(Server):
+    """The installed one, or conda-forge's build of the major version that RETRYKIT_TEST_RABBITMQ names."""
+
+    version = os.environ.get("RETRYKIT_TEST_RABBITMQ")
+
     def __init__(self):
+        version = self.version
+        self.programs = version and from_conda_forge(f"rabbitmq-{version}", f"rabbitmq-server={version}")
         super().__init__()
         self.epmd_port, self.node_port, self.epmd = free_port(), free_port(), None
 
@@ -223,15 +239,20 @@ class RabbitMQ(Server):
         (self.folder / "rabbitmq.conf").write_text(
             f"listeners.tcp.1 = 127.0.0.1:{self.port}\nload_definitions = {self.folder}/definitions.json\n"
         )
-        self.epmd = self.spawn([program("epmd"), "-port", str(self.epmd_port), "-address", "127.0.0.1"])
+        self.epmd = self.spawn([self.program("epmd"), "-port", str(self.epmd_port), "-address", "127.0.0.1"])
 
     def __exit__(self, *_):
         super().__exit__()
         if self.epmd:
             kill_tree(self.epmd)
 
+    def program(self, name):
+        return str(self.programs / name) if self.programs else program(name)
+
     def environment(self):
         return {
+            "PATH": f"{self.programs}{os.pathsep}" * bool(self.programs)
+            + os.environ["PATH"],  # for its Erlang
             "HOME": str(self.folder),
             "ERL_EPMD_PORT": str(self.epmd_port),
             "RABBITMQ_NODENAME": f"test{self.port}@localhost",
@@ -245,7 +266,7 @@ class RabbitMQ(Server):
         }
 
     def command(self):
-        return [program("rabbitmq-server")]
+        return [self.program("rabbitmq-server")]
 
     @contextmanager
     def alarmed(self):
@@ -257,7 +278,7 @@ class RabbitMQ(Server):
             self.control("set_vm_memory_high_watermark", "0.4")
 
     def control(self, *words):
-        command = [program("rabbitmqctl"), "-n", self.environment()["RABBITMQ_NODENAME"]]
+        command = [self.program("rabbitmqctl"), "-n", self.environment()["RABBITMQ_NODENAME"]]
         env = os.environ | self.environment() | {"RABBITMQ_CTL_DIST_PORT_MIN": (port := str(free_port()))}
         env["RABBITMQ_CTL_DIST_PORT_MAX"] = port
         subprocess.run([*command, *words], env=env, check=True, capture_output=True)
@@ -265,6 +286,10 @@ class RabbitMQ(Server):
     def ping(self):
         with kombu.Connection(self.url) as connection:
             connection.connect()
+
+
+class RabbitMQ4(RabbitMQ):
+    version = "4"
 
 
 class PostgreSQL(Server):

@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 
@@ -15,8 +15,8 @@ from django.test import override_settings
 
 from celery_retrykit import runtime as runtimes
 from celery_retrykit.stores.failures import RowFilter
-from tests import project
-from tests.project import READY
+from tests.project import app as project
+from tests.project.app import READY
 from tests.support.needs import until
 from tests.support.servers import kill_tree
 
@@ -35,8 +35,11 @@ def sqlite(folder):
 class Process:
     def __init__(self, site, command):
         self.path = site.folder / f"{uuid4().hex[:8]}.log"
+        folder = site.config.get("source", ROOT)  # Python looks for retrykit there first
         with open(self.path, "wb") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, env=site.environment())
+            self.process = subprocess.Popen(
+                command, stdout=log, stderr=log, cwd=folder, env=site.environment()
+            )
         self.pid = self.process.pid
 
     def log(self):
@@ -108,6 +111,9 @@ class Site:
     def _close(self):
         for process in self.processes:
             process.kill()
+        if buffer := getattr(getattr(self.app, "retrykit_runtime", None), "update_buffer", None):
+            buffer.take_all()  # they would be written to the next site's database
+            buffer.close()
         with suppress(Exception):
             self.app.backend.result_consumer.stop()
         self.app.close()
@@ -122,17 +128,38 @@ class Site:
             "C_FORCE_ROOT": "1",
             "PYTHONUNBUFFERED": "1",
         }
-        env["DJANGO_SETTINGS_MODULE"] = "tests.settings"
+        env["DJANGO_SETTINGS_MODULE"] = "tests.project.settings"
         if not self.config["database"]:
             del env["DJANGO_SETTINGS_MODULE"]
         return env
+
+    @contextmanager
+    def configured(self, **changes):
+        """For the processes that are started inside this block."""
+        before, self.config = self.config, self.config | changes
+        try:
+            yield
+        finally:
+            self.config = before
+
+    def without_protection(self):
+        return self.configured(retrykit=self.config["retrykit"] | {"PROTECT": False})
+
+    def without_retrykit(self):
+        return self.configured(database=None, retrykit={}, tasks=["tests.project.stock_tasks"], include=[])
+
+    def start_marks(self):
+        """The keys of those that are stored, ended ones too."""
+        if (starts := self.runtime.starts) is getattr(self.runtime.database, "starts", None):
+            return list(starts._marks.values_list("key", flat=True))
+        return list(self.runtime.redis.scan_iter(f"{starts.prefix}*", 1000))
 
     def spawn(self, *words):
         self.processes.append(Process(self, [sys.executable, *words]))
         return self.processes[-1]
 
     def celery(self, *words):
-        return self.spawn("-m", "celery", "-A", "tests.project", *words)
+        return self.spawn("-m", "celery", "-A", "tests.project.app", *words)
 
     def worker(self, *options, concurrency=1, queues=(), wait=True, loglevel="INFO"):
         quick = (

@@ -9,7 +9,7 @@ from kombu.exceptions import EncodeError
 
 from celery_retrykit import GiveUp, current_context, durable
 from django_retrykit.models import FailedJob, ParkedJob
-from tests import tasks
+from tests.project import tasks
 from tests.support import ledger
 from tests.support.needs import free_port
 from tests.support.site import sqlite

@@ -18,14 +18,14 @@ from celery_retrykit import (
     RetryTask,
     current_context,
 )
-from celery_retrykit.checks import doubts, problems
+from celery_retrykit.diagnosis.checks import problems, warnings_for
 from celery_retrykit.jobs import rows
 from celery_retrykit.messages import publisher
-from celery_retrykit.messages.header import Header, tie
+from celery_retrykit.messages.header import Header, task_digest
 from celery_retrykit.messages.work import Ending
 from celery_retrykit.testing import run_task
 from django_retrykit.models import FailedJob
-from tests import tasks
+from tests.project import tasks
 from tests.support import ledger
 
 
@@ -35,6 +35,7 @@ def eager(local):
     return local
 
 
+@pytest.mark.long
 def test_a_thousand_attempts(eager, key):
     with override_settings(RETRYKIT={"TASKS": {"play": {"max_attempts": 1000, "backoff": "1h"}}}):
         result = tasks.play.delay(key, ["fail"])
@@ -70,9 +71,8 @@ def test_skipped_waits_count_toward_the_limits(eager, key, retrykit):
     with override_settings(RETRYKIT={"TASKS": {"play": {"max_elapsed": "150m", "backoff": "1h"}}}):
         run = retrykit.run(tasks.play, key, ["fail"])
         assert (run.outcome, run.attempts, run.waits, run.reason) == ("failed", 3, [3600, 3600], "exhausted")
-        assert not FailedJob.objects.exists()
         tasks.play.apply_async((key, ["fail"]), expires=5400)
-    assert FailedJob.objects.values_list("reason", "attempts").get() == ("expired", 2)
+    assert sorted(FailedJob.objects.values_list("reason", "attempts")) == [("exhausted", 3), ("expired", 2)]
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_mistakes_that_are_found_at_start(local, options, says):
 
 def test_unlikely_settings_get_a_warning(local):
     with override_settings(RETRYKIT={"TASKS": {"mutat": "default"}, "RETENTION": 30}):
-        assert [fix[:22] for _, fix in doubts(local.app)] == [
+        assert [fix[:22] for _, fix in warnings_for(local.app)] == [
             "Did you mean 'mutate'?",
             "A bare number is secon",
         ]
@@ -252,7 +252,7 @@ def test_an_unreadable_header_starts_afresh(raw):
 
 def test_a_newer_header_keeps_what_can_be_read():
     header = Header.read(
-        f'{{"v": 7, "job": "a", "task": "{tie("id")}", "generation": 2, "held": [], "new": 1}}', "id"
+        f'{{"v": 7, "job": "a", "task": "{task_digest("id")}", "generation": 2, "held": [], "new": 1}}', "id"
     )
     assert (header.job, header.generation, header.held) == ("a", 2, 0)
     assert '"new":1' in header.dump()
@@ -260,11 +260,15 @@ def test_a_newer_header_keeps_what_can_be_read():
 
 
 def test_a_newer_header_keeps_its_version_and_what_cannot_be_read():
-    fields = {"v": 7, "job": "a", "task": tie("id"), "new": 1, "home": "elsewhere"}
+    fields = {"v": 7, "job": "a", "task": task_digest("id"), "new": 1, "home": "elsewhere"}
     header = Header.read(json.dumps(fields), "id")
     assert json.loads(header.but(crashes=1).dump()) == fields | {"crashes": 1}
     assert "elsewhere" not in header.but(home=None).dump()
-    assert json.loads(header.afresh(generation=1).dump()).items() >= {("v", 7), ("new", 1), ("generation", 1)}
+    assert json.loads(header.requeued(generation=1).dump()).items() >= {
+        ("v", 7),
+        ("new", 1),
+        ("generation", 1),
+    }
 
 
 def test_a_policy_with_no_limit_does_not_spin_for_ever(eager, monkeypatch):

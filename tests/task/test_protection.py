@@ -7,14 +7,14 @@ from django.core.checks import run_checks
 from django.test import override_settings
 
 from celery_retrykit import RequeueError, RetryTask
-from celery_retrykit.checks import doubts, problems
+from celery_retrykit.diagnosis.checks import problems, warnings_for
 from celery_retrykit.execution.cover import cover_of
 from celery_retrykit.testing import run_task
 from django_retrykit.models import FailedJob
-from tests import plain_tasks as plain
-from tests import tasks
 from tests.admin.conftest import JOBS, staff  # noqa: F401
-from tests.commands.test_commands import run
+from tests.cli.test_commands import run
+from tests.project import plain_tasks as plain
+from tests.project import tasks
 from tests.support import ledger
 
 
@@ -40,6 +40,7 @@ def said_of(name):
         ({"TASKS": {"shop.retrying": "default"}}, "policy"),
     ],
 )
+@pytest.mark.long
 def test_what_covers_a_task(local, keys, cover):
     with settings(**keys):
         assert said_of("shop.retrying")["cover"] == cover
@@ -63,7 +64,7 @@ def test_wrong_settings(local, keys, says):
 
 def test_names_that_match_nothing(local):
     with settings(PROTECT=["shop.mial"], ALIASES={"a": "shop.nil"}, TASKS={"ruled.*": "default"}):
-        (protect, fix), (aliases, _), (_, glob) = doubts(local.app)
+        (protect, fix), (aliases, _), (_, glob) = warnings_for(local.app)
     assert (
         "PROTECT has" in protect,
         "'shop.mail'" in fix,
@@ -89,7 +90,7 @@ def test_the_doctor_and_the_page_say_what_protect_would_do(local, staff):  # noq
 
 
 def test_a_base_that_drops_the_apps_own(make_site):
-    with make_site("memory://", task_cls="tests.plain_tasks:InAContext"):
+    with make_site("memory://", task_cls="tests.project.plain_tasks:InAContext"):
         (warning,) = [message for message in run_checks(tags=["retrykit"]) if "task_cls" in message.msg]
     assert "(RetryTask, InAContext)" in warning.hint
 
@@ -164,5 +165,6 @@ def test_a_requeue_to_another_queue_from_the_admin(local, failed, staff):  # noq
     local.app.amqp.queues.create_missing = False
     assert "is not in task_queues" in client.post(JOBS, form | {"queue": "<other>"}).text
     local.app.amqp.queues.create_missing = True
-    assert client.post(JOBS, form | {"queue": "other"}).status_code == 302
+    assert "Nothing has been sent" in client.post(JOBS, form | {"queue": "other"}).text
+    assert client.post(JOBS, form | {"queue": "other", "sure_of": "other"}).status_code == 302
     assert "Requeued to the queue other by staff" in client.get(f"{JOBS}{failed.pk}/change/").text

@@ -4,8 +4,8 @@ from django.test import override_settings
 from celery_retrykit import Retrier
 from celery_retrykit.redaction import MASK, Redactor, by_name
 from django_retrykit.models import FailedJob
-from tests import tasks
 from tests.admin.conftest import JOBS, staff  # noqa: F401
+from tests.project import tasks
 
 
 @pytest.mark.parametrize(

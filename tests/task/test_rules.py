@@ -19,7 +19,7 @@ from celery_retrykit import (
     StateError,
 )
 from celery_retrykit.policy.decision import Again, Failure, Stop, decide
-from tests import tasks
+from tests.project import tasks
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_max_retries_agrees_with_the_policy(local, retrykit, key, max_attempts, 
 )
 def test_the_equivalent_of_celerys_options_runs_as_often_as_they_do(local, retrykit, options, attempts):
     def declare(**more):
-        local.app.tasks.pop("tests.tasks.refuse", None)
+        local.app.tasks.pop("tests.project.tasks.refuse", None)
         return local.app.task(shared=False, lazy=False, **more)(tasks.refuse)
 
     with pytest.raises(PolicyError) as caught:

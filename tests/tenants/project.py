@@ -1,4 +1,4 @@
-"""Run as a script, it makes a tenant and sends a job from its schema."""
+"""Run as a script, it makes two tenants and sends jobs from their schemas."""
 
 import os
 import sys
@@ -8,8 +8,10 @@ os.environ["DJANGO_SETTINGS_MODULE"] = "tests.tenants.settings"
 import django
 from django.db import connection
 from tenant_schemas_celery.app import CeleryApp
+from tenant_schemas_celery.task import TenantTask
 
-from tests import project
+from celery_retrykit import RetryTask, durable
+from tests.project import app as project
 from tests.support import ledger
 
 app = CeleryApp("tests")
@@ -24,6 +26,22 @@ def in_schema(key):
         raise OSError("not yet")
 
 
+def note_schema(key):
+    ledger.write(key, schema=connection.schema_name)
+
+
+unique, idempotent = (app.task(name=f"{kind}_in_schema")(note_schema) for kind in ("unique", "idempotent"))
+
+
+class TenantRetryTask(RetryTask, TenantTask):
+    pass
+
+
+@durable(first_sync_call=False, base=TenantRetryTask, name="durable_in_schema")
+def durable_in_schema(key):
+    note_schema(key)
+
+
 if __name__ == "__main__":
     django.setup()
     from django_tenants.utils import schema_context
@@ -32,6 +50,11 @@ if __name__ == "__main__":
 
     with connection.schema_editor() as editor:
         editor.create_model(Client)
-    Client(schema_name="acme").save(verbosity=0)
+    for schema in ("acme", "globex"):
+        Client(schema_name=schema).save(verbosity=0)
+        with schema_context(schema):
+            durable_in_schema(sys.argv[1] + "durable_in_schema")
+            for task in (unique, idempotent) * 2:
+                task.delay(sys.argv[1] + task.name)
     with schema_context("acme"):
         in_schema.apply_async((sys.argv[1],), task_id=sys.argv[1])

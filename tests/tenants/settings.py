@@ -1,5 +1,5 @@
-from tests.settings import *  # noqa: F403
-from tests.settings import DATABASES, INSTALLED_APPS
+from tests.project.settings import *  # noqa: F403
+from tests.project.settings import DATABASES, INSTALLED_APPS
 
 SHARED_APPS = INSTALLED_APPS = ["django_tenants", "tests.tenants", *INSTALLED_APPS]
 TENANT_APPS = ["django.contrib.contenttypes"]

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests import generated_tasks
+from tests.project import generated_tasks
 from tests.support import ledger, servers
 
 SEEDS = range(generated_tasks.COUNT)
@@ -50,7 +50,7 @@ def stories(make_site):
     for database, settings in ((None, {}), ("sqlite", {"PROTECT": True, "PARK_AFTER": "300ms"})):
         with ExitStack() as stack:
             redis = stack.enter_context(servers.Redis())
-            options = {"backend": redis.url, "retrykit": settings, "tasks": ["tests.generated_tasks"]}
+            options = {"backend": redis.url, "retrykit": settings, "tasks": ["tests.project.generated_tasks"]}
             site = stack.enter_context(make_site(redis.url, database, **options))
             send_all(site)
             for _ in range(3):

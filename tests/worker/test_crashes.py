@@ -7,7 +7,7 @@ from celery import chord
 from celery.exceptions import ChordError
 
 from celery_retrykit import waiting_jobs
-from tests import tasks
+from tests.project import tasks
 from tests.support import ledger
 
 QUICK_RETURN = {"broker_transport_options": {"visibility_timeout": 2}}
@@ -108,13 +108,24 @@ def test_undecodable_messages(site, key, body, options):
         assert bytes(job.message).endswith(b"\n" + body)
 
 
+@pytest.mark.parametrize("depth", [600, 100_000])
+def test_arguments_that_are_nested_too_deeply_for_the_main_process(site, key, depth):
+    body = b"[[%b%b], {}, {}]" % (b"[" * depth, b"]" * depth)
+    with site.app.producer_or_acquire() as producer:
+        options = {"content_type": "application/json", "headers": {"task": "play", "id": key}}
+        producer.publish(body, exchange="", routing_key=site.queue, **options)
+    healthy = [tasks.plain.delay(number) for number in range(20)]
+    assert [site.ended(result) for result in healthy] == list(range(20))
+    assert bytes(site.job(key).message).endswith(b"\n" + body)
+
+
 def test_a_renamed_task_can_be_requeued_once_its_code_is_back(site, key):
     results = [site.app.send_task(name, (key,), queue="renamed") for name in ("late.retried", "late.plain")]
     old = site.worker(queues=["renamed"])
     jobs = [site.job(result.id) for result in results]
     assert {job.reason for job in jobs} == {"unknown_task"}
     old.stop()
-    site.config["include"] = ["tests.late_tasks"]
+    site.config["include"] = ["tests.project.late_tasks"]
     new = site.worker(queues=["renamed"])
     for job in jobs:
         job.requeue()
@@ -138,7 +149,7 @@ def test_graceful_restarts_count_for_nothing(make_site, key, broker):
     with make_site(broker, retrykit={"TASKS": {"play": {"max_crashes": 1}}}) as site:
         result = tasks.play.apply_async((key, ["ok"]))
         for _ in range(3):  # each of these receives the job, and stops before it may run
-            worker = site.worker("-P", "prefork", "--include", "tests.never_runs")
+            worker = site.worker("-P", "prefork", "--include", "tests.tweaks.never_runs")
             worker.wait_for(f"[{result.id}] received").stop()
         assert ledger.read(key) == []
         site.worker()

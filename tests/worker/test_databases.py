@@ -7,7 +7,7 @@ from django.contrib.auth.models import User
 from django.db import connection
 from django.test import Client
 
-from tests import tasks
+from tests.project import tasks
 from tests.support import ledger
 
 
@@ -30,9 +30,9 @@ def site(request, make_site):
         ("surrogate", "ValueError", r"a\ud800b"),
         ("huge", "ValueError", "xxxend"),
         ("emoji", "ValueError", "sold out \N{ROCKET}"),
-        ("needs_two", "tests.tasks.NeedsTwo", "1 and 2"),
-        ("lock", "tests.tasks.HoldsLock", "locked"),
-        ("unprintable", "tests.tasks.Unprintable", "__str__ raised"),
+        ("needs_two", "tests.project.tasks.NeedsTwo", "1 and 2"),
+        ("lock", "tests.project.tasks.HoldsLock", "locked"),
+        ("unprintable", "tests.project.tasks.Unprintable", "__str__ raised"),
         ("causes", "ValueError", "layer 2999"),
         ("long_name", "EEE", "long"),
         ("group", "ExceptionGroup", "several"),
@@ -69,7 +69,7 @@ def test_dead_connection(site):
 RACER = """
 import django, sys, time
 django.setup()
-import tests.project
+import tests.project.app
 from django_retrykit.models import FailedJob
 from tests.support import ledger
 jobs = list(FailedJob.objects.filter(task_id__startswith=sys.argv[1]))
@@ -111,7 +111,7 @@ def test_a_row_that_can_never_be_written_makes_way_for_one_with_just_the_message
 
 def test_parking_does_not_join_a_transaction_that_the_task_left_open(make_site):
     with make_site("redis", "postgresql", retrykit={"PARKING": "database"}) as site:
-        site.worker("-P", "solo", "--include", "tests.keeps_connections")
+        site.worker("-P", "solo", "--include", "tests.tweaks.keeps_connections")
         result = tasks.leave_a_transaction_open.delay()
         assert [job.task_id for job in site.until(lambda: list(site.runtime.parking[0].waiting()))] == [
             result.id

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from tests import tasks
+from tests.project import tasks
 from tests.support import ledger
 
 
@@ -70,8 +70,8 @@ def test_sigterm_to_a_child_alone_still_ends_it(make_site, key):
 
 
 def test_the_recipe_a_job_that_outlasts_the_grace_period(make_site, key):
-    """The manual's signals in its order, with its visibility timeout cut short."""
-    with make_site(conf={"broker_transport_options": {"visibility_timeout": 2}}) as site:
+    """The manual's signals in its order."""
+    with make_site(dead_after=2) as site:
         old, result = site.worker(), tasks.play.delay(key, ["gate", "ok"])
         site.until(lambda: ledger.read(key))
         old.process.terminate()

@@ -19,14 +19,14 @@ from tests.support.site import ROOT
 exceptions = pytest.importorskip("django.tasks.exceptions", reason="it came with Django 6.0")
 
 POLICIES = {
-    "tests.django_tasks.flaky": {"max_attempts": 3, "backoff": 0},
-    "tests.django_tasks.gated": {"unique": True},
+    "tests.project.django_tasks.flaky": {"max_attempts": 3, "backoff": 0},
+    "tests.project.django_tasks.gated": {"unique": True},
 }
 BACKENDS = {
     "default": {"BACKEND": "django_retrykit.tasks.CeleryBackend", "QUEUES": []},
     "immediate": {"BACKEND": "django.tasks.backends.immediate.ImmediateBackend"},
 }
-OPTIONS = {"tasks": ["tests.django_tasks"], "retrykit": {"TASKS": POLICIES}, "backend": None}
+OPTIONS = {"tasks": ["tests.project.django_tasks"], "retrykit": {"TASKS": POLICIES}, "backend": None}
 OPTIONS["django_tasks"] = BACKENDS
 
 
@@ -35,7 +35,7 @@ def tasks():
     """The apps of other tests are not to have these."""
     before = set(_state._on_app_finalizers)
     with override_settings(TASKS=BACKENDS):
-        yield import_module("tests.django_tasks")
+        yield import_module("tests.project.django_tasks")
     _state._on_app_finalizers &= before
 
 
@@ -103,7 +103,7 @@ def test_with_no_policy_a_failure_is_final_until_it_is_requeued(tasks, site, key
     assert (result.status, [error.exception_class for error in result.errors]) == ("FAILED", [KeyError])
     assert ("finished", "FAILED") in heard(site, result, 3)
     job = site.job(result.id)
-    assert (job.task_name, job.attempts) == ("tests.django_tasks.fails", 1)
+    assert (job.task_name, job.attempts) == ("tests.project.django_tasks.fails", 1)
     job.requeue()
     assert finished(site, result).status == "SUCCESSFUL"
 
@@ -130,6 +130,14 @@ def test_a_unique_function(tasks, site, key):
     assert finished(site, first).return_value == "done"
 
 
+def test_a_unique_function_that_is_merged_at_the_commit(tasks, site, key):
+    with transaction.atomic():
+        first, second = tasks.gated.enqueue(key), tasks.gated.enqueue(key)
+    ledger.write(f"{key}.open")
+    assert [finished(site, each).return_value for each in (first, second)] == ["done", "done"]
+    assert ledger.count(key) == 1
+
+
 def test_a_rollback(tasks, site, key):
     with suppress(KeyError), transaction.atomic():
         result = tasks.note.enqueue(key, 1)
@@ -142,7 +150,7 @@ def test_a_rollback(tasks, site, key):
 
 def test_a_message_names_only_what_was_declared(tasks, site, key):
     assert finished(site, tasks.of_another_backend.using(backend="default").enqueue()).return_value == "ran"
-    result = site.app.send_task("tests.django_tasks.undeclared", (key,))
+    result = site.app.send_task("tests.project.django_tasks.undeclared", (key,))
     assert (site.row(result.id).reason, ledger.read(key)) == ("unknown_task", [])
 
 
@@ -174,16 +182,15 @@ def test_eager_mode_and_retention(tasks, make_site, key):
     with make_site("memory://", retrykit=settings, conf={"task_always_eager": True}) as site:
         result, failed = tasks.flaky.enqueue(key, 1), tasks.fails.enqueue(f"{key}2")
         assert (result.return_value, len(result.errors), failed.status) == (2, 1, "FAILED")
-        site.runtime.database.records.prune()
+        site.runtime.database.duties()["expired task results"]()
         failed.refresh()
         with pytest.raises(exceptions.TaskResultDoesNotExist):
             result.refresh()
 
 
 def test_the_sample_of_a_stored_result(tasks, local):
-    TaskRecord.objects.create(
-        id="old", changed=0, data=(ROOT / "tests/formats/1/task_result.json").read_text()
-    )
+    sample = (ROOT / "tests/formats/1/task_result.json").read_text()
+    TaskRecord.objects.create(id="old", changed=0, data=sample.replace("tests.django_tasks", tasks.__name__))
     result = tasks.add.get_result("old")
     assert (result.return_value, result.attempts, result.errors[0].exception_class) == (
         {"sum": [3]},

@@ -5,7 +5,7 @@ from celery import chord
 from celery.exceptions import ChordError
 
 from celery_retrykit import waiting_jobs
-from tests import tasks
+from tests.project import tasks
 from tests.support import ledger
 
 

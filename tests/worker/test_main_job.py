@@ -9,7 +9,7 @@ import pytest
 from celery import chain, chord, group
 from celery.exceptions import ChordError
 
-from tests import tasks
+from tests.project import tasks
 from tests.support import ledger
 
 SETTINGS = {"POLICIES": {"two": {"max_attempts": 2, "backoff": "100ms"}}, "TASKS": {"by.*": "two"}}
@@ -55,13 +55,13 @@ def test_one_log_line_for_each_retry_and_for_giving_up(site, key):
 
 
 def test_other_jobs_run_while_a_retry_waits(site, key):
-    waiting = tasks.play.delay(key, ["later:2s", "ok"])
+    waiting = tasks.play.delay(key, ["later:4s", "ok"])
     site.until(lambda: site.state(waiting) == "RETRY")
     site.ended(tasks.plain.delay(1, f"{key}.other"))
     assert site.ended(waiting) == "done"
     first, second = ledger.read(key)
     assert first["at"] < ledger.read(f"{key}.other")[0]["at"] < second["at"]
-    assert second["at"] - first["at"] >= 2
+    assert second["at"] - first["at"] >= 4
 
 
 def test_mutation(site, key):
@@ -297,5 +297,5 @@ def test_durable_methods(site, key, name):
 
 
 def test_a_parameter_added_to_a_durable_function(site, key):
-    site.ended(site.app.send_task("tests.tasks.sync_later", (key, ["ok"])))
+    site.ended(site.app.send_task("tests.project.tasks.sync_later", (key, ["ok"])))
     assert [(run["added"], run["optional"]) for run in ledger.read(key)] == [(None, "default")]

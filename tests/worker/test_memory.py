@@ -1,6 +1,6 @@
 import pytest
 
-from tests import tasks
+from tests.project import tasks
 
 
 @pytest.mark.parametrize(("pool", "is_frozen"), [("prefork", True), ("solo", False)])

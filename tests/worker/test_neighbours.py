@@ -7,14 +7,14 @@ from contextlib import suppress
 import pytest
 
 from celery_retrykit.task.protection import protected_tasks
-from tests import tasks
+from tests.project import tasks
 from tests.support import ledger
 from tests.support.needs import free_port
 
 
 @pytest.mark.parametrize("settings", [{}, {"PARK_AFTER": 0}], ids=["eta", "parked"])
 def test_sentry_and_opentelemetry(make_site, key, settings):
-    with make_site(include=["tests.neighbours"], retrykit=settings) as site:
+    with make_site(include=["tests.tweaks.neighbours"], retrykit=settings) as site:
         site.worker("-P", "prefork")
         parent = {"traceparent": f"00-{key}-{key[:16]}-01"}
         result = tasks.play.apply_async((key, ["fail"] * 4 + ["ok"]), headers=parent)
@@ -57,7 +57,7 @@ def test_flower(make_site, key):
 SCHEDULE = """
 import django, json, sys
 django.setup()
-import tests.project
+import tests.project.app
 from django_celery_beat.models import ClockedSchedule, PeriodicTask
 from django.utils import timezone
 clocked = ClockedSchedule.objects.create(clocked_time=timezone.now())
@@ -67,13 +67,13 @@ PeriodicTask.objects.create(name="once", task="play", args=sys.argv[1], clocked=
 REQUEUE = """
 import django
 django.setup()
-import tests.project
+import tests.project.app
 from django_celery_results.models import TaskResult
 from django_retrykit.models import FailedJob
 job = FailedJob.objects.get()
 assert TaskResult.objects.get(task_id=job.task_id).status == "FAILURE"
 job.requeue()
-assert tests.project.app.AsyncResult(job.task_id).get(timeout=60) == "done"
+assert tests.project.app.app.AsyncResult(job.task_id).get(timeout=60) == "done"
 """
 
 
@@ -95,7 +95,7 @@ def test_django_celery_beat_and_results(make_site, key):
 
 
 def test_plain_tasks_behave_as_before(make_site, key):
-    with make_site(include=["tests.late_tasks"]) as site:
+    with make_site(include=["tests.project.late_tasks"]) as site:
         site.worker()
         result = site.app.send_task("late.autoretry", (key,))
         assert isinstance(site.ended(result), OSError)
@@ -116,7 +116,7 @@ def test_as_the_apps_task_class_it_leaves_celerys_own_tasks_alone(make_site, key
 @pytest.mark.parametrize("wait", ["1s", "1h"], ids=["eta", "parked"])
 def test_after_task_publish_comes_after_the_publish(make_site, key, wait):
     with make_site(
-        include=["tests.publish_signals"], retrykit={"TASKS": {"play": {"retry_queue": key}}}
+        include=["tests.tweaks.publish_signals"], retrykit={"TASKS": {"play": {"retry_queue": key}}}
     ) as site:
         site.worker()
         result = tasks.play.delay(key, [f"later:{wait}"])

@@ -1,12 +1,13 @@
 """Servers that stop in the middle of runs and retries."""
 
 import time
+from collections import Counter
 
 import pytest
 from celery import chain
 from django.db import connection
 
-from tests import tasks
+from tests.project import tasks
 from tests.support import ledger, servers
 
 OUTAGE = 10
@@ -57,7 +58,7 @@ def test_broker_down(make_site, redis_server, key, server, database):
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
 def test_database_down(make_site, key, broker):
     with servers.PostgreSQL() as database, make_site(broker, database.database()) as site:
-        worker = site.worker()
+        started, worker = time.monotonic(), site.worker()
         requeued = site.job(tasks.play.delay(f"{key}requeued", ["giveup", f"gate:{key}"]).id)
         requeued.requeue()
         database.stop()
@@ -66,20 +67,24 @@ def test_database_down(make_site, key, broker):
         failed = tasks.play.delay(key, ["fail:the original"])
         recovered = tasks.handled.delay(f"{key}recovered", ["giveup"])
         unknown = site.app.send_task("nobody")
-        assert str(site.ended(failed)) == "the original"
-        assert site.ended(recovered) == "fallback"
-        assert site.ended(tasks.play.delay(f"{key}other", ["fail", "ok"])) == "done"
-        site.until(lambda: worker.log().count(f"[{failed.id}] received") >= 5)
-        assert len(our_lines(worker)) < 10
+        assert str(site.ended(failed, 120)) == "the original"
+        assert site.ended(recovered, 120) == "fallback"
+        assert site.ended(tasks.play.delay(f"{key}other", ["fail", "ok"]), 120) == "done"
+        site.until(lambda: worker.log().count(f"[{failed.id}] received") >= 5, 120)
+        problems = Counter(line.split(": ", 1)[1].split(" (")[0] for line in our_lines(worker))
+        assert max(problems.values()) <= 1 + (time.monotonic() - started) // 60  # each is said once a minute
+        # A slow machine makes any number of tables seem to hang, which is one problem.
+        assert len({problem.split(" the table of ")[0] for problem in problems}) < 10
+        assert sum("background work" in problem for problem in problems) <= 1
         database.start()
 
-        row = site.row(failed.id)
+        row = site.row(failed.id, timeout=120)
         assert (row.exception_message, row.attempts, len(ledger.read(key))) == ("the original", 3, 3)
         assert "in perform" in row.traceback
-        site.row(recovered.id, "recovered")
+        site.row(recovered.id, "recovered", timeout=120)
         assert len(ledger.read(f"{key}recovered.recover")) == 1
-        site.row(requeued.task_id, "resolved")
-        assert site.row(unknown.id).reason == "unknown_task"
+        site.row(requeued.task_id, "resolved", timeout=120)
+        assert site.row(unknown.id, timeout=120).reason == "unknown_task"
         assert site.state(failed) == "FAILURE"
 
 

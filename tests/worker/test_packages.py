@@ -2,16 +2,16 @@
 
 import pytest
 
-from tests import package_tasks as tasks
-from tests.commands.test_commands import run
-from tests.project import READY
+from tests.cli.test_commands import run
+from tests.project import package_tasks as tasks
+from tests.project.app import READY
 from tests.support import ledger
 
 
 @pytest.fixture(scope="module")
 def site(make_site, redis_server):
     conf = {"ONCE": {"backend": "celery_once.backends.Redis", "settings": {"url": redis_server.url}}}
-    with make_site(retrykit={"PROTECT": True}, include=["tests.package_tasks"], conf=conf) as site:
+    with make_site(retrykit={"PROTECT": True}, include=["tests.project.package_tasks"], conf=conf) as site:
         site.worker()
         yield site
 
@@ -40,11 +40,12 @@ def test_batches_are_left_alone(site, key):
     for _ in range(3):
         tasks.batches.delay(key)
     site.until(lambda: sum(batch["size"] for batch in ledger.read(key)) == 3)
-    assert "It cannot be protected: it has a Strategy of its own" in run("doctor")[1]
+    assert "It cannot be protected: it has a Strategy of its own" in run("doctor", "--verbose")[1]
 
 
-def test_a_tenants_job_stays_in_its_schema_and_its_row_is_shared(make_site, key):
-    with make_site("redis", "postgresql", retrykit={"PROTECT": True}) as site:
+def test_a_tenants_job_stays_in_its_schema_with_its_keys_and_its_row_is_shared(make_site, key):
+    policies = {"unique_in_schema": {"unique": True}, "idempotent_in_schema": {"idempotency": {"key": "key"}}}
+    with make_site("redis", "postgresql", retrykit={"PROTECT": True, "TASKS": policies}) as site:
         sender = site.spawn("-m", "tests.tenants.project", key)
         assert sender.process.wait(60) == 0, sender.log()
         site.spawn(
@@ -53,3 +54,5 @@ def test_a_tenants_job_stays_in_its_schema_and_its_row_is_shared(make_site, key)
         site.job(key).requeue()
         site.row(key, "resolved")
         assert [run["schema"] for run in ledger.read(key)] == ["acme"] * 3
+        for name in (*policies, "durable_in_schema"):  # with a policy, each tenant has sent one key twice
+            assert [run["schema"] for run in ledger.read(key + name)] == ["acme", "globex"]

@@ -7,6 +7,7 @@ import billiard.pool
 import pytest
 from celery.app import trace
 from celery.backends.base import Backend
+from celery.backends.redis import RedisBackend
 from celery.concurrency.asynpool import AsynPool
 from celery.worker import strategy
 from celery.worker.consumer.consumer import Consumer
@@ -16,10 +17,10 @@ from kombu.transport import SQS
 from kombu.transport import redis as kombu_redis
 
 from celery_retrykit import waiting_jobs
-from celery_retrykit.checks import problems
+from celery_retrykit.diagnosis.checks import problems
 from celery_retrykit.worker.patches import PATCHES
-from tests import tasks
-from tests.commands.test_commands import run
+from tests.cli.test_commands import run
+from tests.project import tasks
 from tests.support import ledger, servers
 
 OPTIONAL = [patch.name for patch in PATCHES if patch.without]
@@ -31,9 +32,11 @@ MOVES = {
     "redis-acks": (kombu_redis.virtual.QoS, "restore_unacked_once"),
     "redis-client": (kombu_redis.Channel, "_put"),
     "sqs-visibility": (SQS.Channel, "basic_ack"),
+    "dead-connections": (Consumer, "connection_for_write"),
     "unknown-messages": (Consumer, "create_task_handler"),
     "revoke": (Panel.data, "revoke"),
     "nested-chords": (Backend, "chord_error_from_stack"),
+    "chords": (RedisBackend, "on_chord_part_return"),
     "pool-flush": (Consumer, "on_close"),
     "child-sigterm": (billiard.pool.Worker, "after_fork"),
     "retry-info": (trace.TraceInfo, "handle_retry"),
@@ -58,7 +61,7 @@ def test_a_part_that_has_moved_is_named_and_can_be_done_without(make_site, monke
 def test_a_worker_does_not_start_with_a_patch_that_does_not_fit(make_site):
     program = (
         "from kombu.transport.redis import Channel; del Channel._brpop_read; "
-        "from celery.bin.celery import celery; celery(['-A', 'tests.project', 'worker'])"
+        "from celery.bin.celery import celery; celery(['-A', 'tests.project.app', 'worker'])"
     )
     with make_site() as site:
         worker = site.spawn("-c", program)
@@ -134,7 +137,8 @@ def test_revoke(site, key):
         return result.id in [job.task_id for job in waiting_jobs()]
 
     site.until(is_parked)
-    site.app.control.revoke(result.id, reply=True, limit=1, timeout=10)
+    # As a process without retrykit does it.
+    site.app.control.broadcast("revoke", {"task_id": result.id}, reply=True, limit=1, timeout=10)
     site.ended(tasks.plain.delay(0))
     site.until(lambda: is_parked() != site.is_on)
 

@@ -3,9 +3,9 @@
 import pytest
 
 from celery_retrykit import waiting_jobs
-from tests import plain_tasks as plain
-from tests import tasks
 from tests.admin.conftest import JOBS, staff  # noqa: F401
+from tests.project import plain_tasks as plain
+from tests.project import tasks
 from tests.support import ledger, servers
 
 SETTINGS = {
@@ -14,14 +14,14 @@ SETTINGS = {
     "TASKS": {"ruled.*": {"max_attempts": 5, "backoff": "20ms", "idempotency": True}},
     "ALIASES": {"shop.older": "shop.old", "shop.old": "shop.mail"},
 }
-INCLUDE = ["tests.plain_tasks"]
+INCLUDE = ["tests.project.plain_tasks"]
 
 
 @pytest.fixture(scope="module", params=["redis", "rabbitmq"])
 def site(request, make_site, redis_server):
     options = {"retrykit": SETTINGS | {"REDIS_URL": redis_server.url}, "include": INCLUDE}
     options["conf"] = {"accept_content": ["json", "application/x-signed"]}
-    with make_site(request.param, task_cls="tests.plain_tasks:InAContext", **options) as site:
+    with make_site(request.param, task_cls="tests.project.plain_tasks:InAContext", **options) as site:
         site.main = site.worker(queues=["other"])
         yield site
         assert site.main.alive()
@@ -160,7 +160,7 @@ def test_a_retry_outlives_the_broker(make_site, key):
 
 def test_without_django_the_setting_alone_protects(make_site, key):
     with make_site(
-        "redis", None, retrykit={"PROTECT": ["generated.*"]}, tasks=["tests.generated_tasks"]
+        "redis", None, retrykit={"PROTECT": ["generated.*"]}, tasks=["tests.project.generated_tasks"]
     ) as site:
         site.worker()
         assert (

@@ -7,14 +7,15 @@ from uuid import uuid4
 import pytest
 from kombu import Exchange, Queue
 
-from celery_retrykit.jobs import refusals
-from celery_retrykit.jobs.dispatcher import dispatch_due
-from celery_retrykit.jobs.sending import Outgoing
 from celery_retrykit.messages.compose import compose
 from celery_retrykit.messages.routes import Route
+from celery_retrykit.stores.waits import Wait
+from celery_retrykit.waiting import refusals
+from celery_retrykit.waiting.dispatcher import dispatch_due
+from celery_retrykit.waiting.parking import to_parked
 from django_retrykit.models import FailedJob
-from tests import tasks
-from tests.commands.test_commands import run
+from tests.cli.test_commands import run
+from tests.project import tasks
 from tests.support import ledger
 
 QUEUES = [
@@ -121,7 +122,9 @@ def test_what_the_first_release_stored_goes_to_one_right_queue(
 ):
     route = Route(exchange=exchange, routing_key=routing_key, queue=guess)
     envelope = replace(compose(tasks.play, key, (key, ["giveup"]), {}), route=route)
-    site.runtime.parking[0].park(replace(Outgoing(envelope, 0).parked(site.runtime.codec), lane=""), 0)
+    site.runtime.parking[0].park(
+        replace(to_parked(site.runtime, envelope, Wait(), is_indexed=False), lane=""), 0
+    )
     assert site.row(key).queue == queue
     site.ended(tasks.plain.delay(0))
     assert ledger.count(key) == 1
@@ -142,7 +145,12 @@ def test_a_route_that_leads_nowhere_delays_no_other_and_ends_in_rows(make_site, 
 
         def park(route=None):
             envelope = compose(tasks.play, uuid4().hex, (), {})
-            store.park(Outgoing(replace(envelope, route=route or envelope.route), 0).parked(runtime.codec), 0)
+            store.park(
+                to_parked(
+                    runtime, replace(envelope, route=route or envelope.route), Wait(), is_indexed=False
+                ),
+                0,
+            )
 
         for _ in range(300):
             park(nowhere)

@@ -7,8 +7,8 @@ import psycopg
 import pytest
 
 from celery_retrykit import waiting_jobs
-from tests import tasks
-from tests.commands.test_commands import dangers
+from tests.cli.test_commands import dangers
+from tests.project import tasks
 from tests.support import ledger, servers
 from tests.support.needs import free_port, until
 from tests.support.relay import relay
@@ -36,7 +36,9 @@ def test_a_frozen_database_stops_neither_healthy_jobs_nor_forks_nor_a_shutdown(m
             failing = [tasks.play.delay(f"{key}{n}", ["giveup"]) for n in range(4)]
             unknown = site.app.send_task("nobody")
             healthy_jobs_run(site, key, 40)
-            worker.wait_for("Cannot get an answer from the table of failed jobs").stop()
+            # Whichever table a process asks first is the one that it names.
+            worker.wait_for("MainProcess] Cannot get an answer from the table of")
+            worker.wait_for("Cannot write a job's row").stop()
             assert worker.process.returncode == 0
         site.worker()
         assert [site.row(result.id).reason for result in [*failing, unknown]] == ["gave_up"] * 4 + [
@@ -88,7 +90,7 @@ def test_a_broker_that_refuses_writes_ends_no_worker(make_site, key, pool, sickn
             worker.wait_for("the worker keeps it until it can")
             if sickness == "demoted":
                 worker.wait_for("Cannot fetch from Redis")
-            starting = site.worker(wait=False).wait_for("Cannot connect to")
+            starting = site.worker(wait=False).wait_for("Cannot use Redis as the broker now")
             time.sleep(1)  # the sickness itself
         site.until(
             lambda: [site.state(result) for result in results.values()] == ["SUCCESS", "SUCCESS", "FAILURE"]

@@ -5,14 +5,18 @@ import time
 from dataclasses import replace
 
 import pytest
+from botocore.client import BaseClient
 from django.db import transaction
 
 from celery_retrykit import waiting_jobs
-from celery_retrykit.doctor import examine
+from celery_retrykit.diagnosis.doctor import examine
 from celery_retrykit.messages.brokers.base import BrokerUnavailable, Unroutable
 from celery_retrykit.messages.compose import compose
 from celery_retrykit.messages.routes import route_to
-from tests import plain_tasks, tasks
+from celery_retrykit.stores.waits import Wait
+from celery_retrykit.waiting import dispatcher, refusals
+from celery_retrykit.waiting.parking import park
+from tests.project import plain_tasks, tasks
 from tests.support import ledger, servers
 
 TIMEOUT = 3
@@ -30,7 +34,7 @@ def predefined(server, name, **attributes):
 def test_a_run_stays_hidden_past_the_queues_own_timeout_until_its_worker_dies(make_site, sqs_server, key):
     conf = predefined(sqs_server, key, VisibilityTimeout=str(TIMEOUT))
     with make_site(
-        "sqs", conf=conf, include=["tests.plain_tasks"], retrykit={"PROTECT": ["shop.mail"]}
+        "sqs", conf=conf, include=["tests.project.plain_tasks"], retrykit={"PROTECT": ["shop.mail"]}
     ) as site:
         site.queue = key
         first = site.worker(concurrency=2)
@@ -96,3 +100,69 @@ def test_doctor_reads_the_queues_policies(make_site, sqs_server, redis_server, k
     with make_site("sqs", conf=conf, retrykit={"REDIS_URL": redis_server.url}) as site:
         said = " ".join(finding.problem for finding in examine(site.app))
         assert ("after 2 deliveries" in said, "four days" in said, "is tested" in said) == (True, True, False)
+
+
+def test_a_queue_that_denies_access_holds_up_no_other(make_site, sqs_server, monkeypatch, key):
+    client = sqs_server.client()
+    queues = {
+        name: {"url": client.create_queue(QueueName=name)["QueueUrl"]} for name in (f"{key}denied", key)
+    }
+    monkeypatch.setattr(refusals, "WAIT", 0.1)
+    with make_site("sqs", conf=transport(predefined_queues=queues)) as site:
+        runtime, (store,) = site.runtime, site.runtime.parking
+        for name in queues:
+            envelope = replace(compose(tasks.play, name, (key, ["ok"]), {}), route=route_to(name))
+            park(runtime, store, envelope, Wait(0))
+
+        def left_after_a_round():
+            dispatcher.dispatch_due(runtime, store)
+            return [job.task_id for job in waiting_jobs()]
+
+        site.until(lambda: left_after_a_round() == [f"{key}denied"])
+        assert len(client.receive_message(QueueUrl=queues[key]["url"])["Messages"]) == 1
+        monkeypatch.setattr(refusals, "PATIENCE", 0)
+        site.until(lambda: left_after_a_round() == [] and site.rows())
+        row = site.row(f"{key}denied")
+        assert (row.reason, "AccessDenied" in row.exception_message) == ("unroutable", True)
+
+
+def test_a_timeout_that_is_lowered_under_a_worker_repeats_no_run(make_site, sqs_server, key):
+    conf, client = predefined(sqs_server, key, VisibilityTimeout="600"), sqs_server.client()
+    with make_site("sqs", conf=conf) as site:
+        site.queue = key
+        site.worker(concurrency=2)
+        site.ended(tasks.play.delay(f"{key}before", ["sleep:1"]))  # the worker has read the old timeout
+        url = client.get_queue_url(QueueName=key)["QueueUrl"]
+        client.set_queue_attributes(QueueUrl=url, Attributes={"VisibilityTimeout": "5"})
+        site.ended(tasks.play.delay(f"{key}between", ["sleep:1.5"]))  # the polls from before the change end
+        assert site.ended(tasks.play.delay(key, ["sleep:8", "ok"]), 60) == "done"
+        assert ledger.count(key) == 1
+
+
+def test_the_outbox_sends_what_a_direct_send_does_in_one_request(make_site, sqs_server, monkeypatch, key):
+    attributes = {
+        "tenant": {"DataType": "String", "StringValue": "acme"},
+        "seal": {"DataType": "Binary", "BinaryValue": b"\xff\x00"},
+    }
+    requests, call = [], BaseClient._make_api_call
+    monkeypatch.setattr(BaseClient, "_make_api_call", lambda *args: requests.append(args[1:]) or call(*args))
+
+    def send():
+        with transaction.atomic():
+            tasks.play.apply_async((key, ["ok"]), message_attributes=attributes)
+
+    with make_site("sqs", retrykit={"OUTBOX": True}) as site:
+        send()
+        requests.clear()
+        send()
+        assert [(name, given["MessageAttributes"]) for name, given in requests] == [
+            ("SendMessage", attributes)
+        ]
+        with monkeypatch.context() as patch:  # the sender dies after its commit
+            patch.setattr("celery_retrykit.sending.outbox.publish_promptly", lambda *_: 0)
+            send()
+        requests.clear()
+        site.until(lambda: dispatcher.dispatch_due(site.runtime, site.runtime.database.parking) == 0)
+        assert [given["MessageAttributes"] for name, given in requests if name == "SendMessage"] == [
+            attributes
+        ]

@@ -8,12 +8,13 @@ import pytest
 from celery_retrykit import force_breaker, waiting_jobs
 from celery_retrykit.capture import ErrorText
 from celery_retrykit.jobs import rows
-from celery_retrykit.jobs.sending import Outgoing, park
 from celery_retrykit.messages.compose import compose
 from celery_retrykit.messages.work import Ending
+from celery_retrykit.stores.waits import Wait
+from celery_retrykit.waiting.parking import park
 from django_retrykit.models import FailedJob
-from tests import plain_tasks as plain
-from tests.commands.test_commands import run
+from tests.cli.test_commands import run
+from tests.project import plain_tasks as plain
 from tests.support import ledger
 from tests.support.needs import free_port
 
@@ -23,7 +24,7 @@ SETTINGS = {"PROTECT": True, "PARK_AFTER": "1s", "TASKS": {"shop.late": {"breake
 @pytest.mark.parametrize(("broker", "parking"), [("redis", "redis"), ("rabbitmq", "database")])
 def test_the_way_out(make_site, redis_server, key, broker, parking):
     settings = SETTINGS | {"PARKING": parking, "REDIS_URL": redis_server.url}
-    with make_site(broker, retrykit=settings, include=["tests.plain_tasks"]) as site:
+    with make_site(broker, retrykit=settings, include=["tests.project.plain_tasks"]) as site:
         force_breaker("bank", "open")
         worker, due = site.worker(), time.time() + 15
         results = {
@@ -40,7 +41,12 @@ def test_the_way_out(make_site, redis_server, key, broker, parking):
         )
         assert run("requeue", "--all")[0] == 0
         assert json.loads(run("drain", "--json")[1]) == {"dry_run": False, "sent": 3, "ended": 0, "left": 0}
-        site.config |= {"database": None, "retrykit": {}, "tasks": ["tests.stock_tasks"], "include": []}
+        site.config |= {
+            "database": None,
+            "retrykit": {},
+            "tasks": ["tests.project.stock_tasks"],
+            "include": [],
+        }
         site.worker()
         assert [site.ended(result) for result in results.values()] == ["stock"] * 3
         assert ledger.read(f"{key}scheduled")[0]["at"] >= due
@@ -50,15 +56,16 @@ def test_the_way_out(make_site, redis_server, key, broker, parking):
 
 def test_a_drain_with_the_broker_down_leaves_every_job_parked(make_site, key):
     with make_site(f"amqp://127.0.0.1:{free_port()}") as site:
-        job = Outgoing(compose(plain.mail, key, (), {}), time.time() + 3600)
-        park(site.runtime, site.runtime.parking[0], job)
+        wait = Wait(time.time() + 3600)
+        park(site.runtime, site.runtime.parking[0], compose(plain.mail, key, (), {}), wait)
         assert run("drain")[0] == 1
-        assert [each.due_at.timestamp() for each in waiting_jobs()] == [pytest.approx(job.due, abs=60)]
+        assert [each.due_at.timestamp() for each in waiting_jobs()] == [pytest.approx(wait.due, abs=60)]
 
 
 def test_a_rename_reaches_parked_jobs_and_rows(make_site, key):
     with make_site(
-        retrykit={"PROTECT": True, "ALIASES": {"shop.gone": "shop.mail"}}, include=["tests.plain_tasks"]
+        retrykit={"PROTECT": True, "ALIASES": {"shop.gone": "shop.mail"}},
+        include=["tests.project.plain_tasks"],
     ) as site:
         for name, ending in (
             ("parked", None),
@@ -69,7 +76,7 @@ def test_a_rename_reaches_parked_jobs_and_rows(make_site, key):
             )
             envelope = envelope.with_headers(envelope.header())
             rows.record(site.runtime, envelope, ending) if ending else park(
-                site.runtime, site.runtime.parking[0], Outgoing(envelope, 0)
+                site.runtime, site.runtime.parking[0], envelope, Wait(0)
             )
         assert "ready" in run("requeue", "--all", "--dry-run")[1]
         site.worker(queues=["other"])

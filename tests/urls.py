@@ -1,6 +1,0 @@
-from django.contrib import admin
-from django.urls import path
-
-from tests import project  # noqa: F401  (makes the Celery app of a web server that a test starts)
-
-urlpatterns = [path("admin/", admin.site.urls)]
