@@ -12,16 +12,23 @@ NAMES = (
     "server",
     "inline",
     "idle",
+    "fleet",
     "waiting",
     "dispatch",
     "outbox",
+    "tracking",
+    "peers",
+    "chords",
+    "resuming",
     "stall",
     "backlog",
     "soak",
+    "month",
     "guards",
     "rate",
     "outage",
     "console",
+    "tracked_pages",
     "size",
     "incident",
 )
@@ -33,7 +40,7 @@ if __name__ == "__main__":
     if unknown := set(names) - set(NAMES):
         parser.error(f"no benchmark is named {', '.join(unknown)}")
     with tempfile.TemporaryDirectory(prefix="retrykit-bench-") as folder:
-        os.environ.update(DJANGO_SETTINGS_MODULE="tests.settings", RETRYKIT_TEST_LEDGER=folder)
+        os.environ.update(DJANGO_SETTINGS_MODULE="tests.project.settings", RETRYKIT_TEST_LEDGER=folder)
         django.setup()
         for name in names:
             module = import_module(f"benchmarks.{name}")

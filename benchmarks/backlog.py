@@ -12,11 +12,12 @@ from django.test import Client
 
 from benchmarks.harness import OURS, plain_redis, say, site_for, spread
 from celery_retrykit import force_breaker
-from celery_retrykit.jobs.sending import Outgoing
 from celery_retrykit.messages.compose import compose
-from celery_retrykit.operations import breakers
+from celery_retrykit.operations.controls import breakers
+from celery_retrykit.stores.waits import Wait
+from celery_retrykit.waiting.parking import to_parked
 from django_retrykit.models import FailedJob
-from tests import tasks
+from tests.project import tasks
 from tests.support import ledger, servers
 from tests.support.needs import until
 from tests.support.site import Site, sqlite
@@ -26,7 +27,9 @@ PAGES = "/admin/django_retrykit/failedjob/"
 
 
 def park(site: Site, queue: str, due: float, count: int = 1, argument: str = "") -> None:
-    job = Outgoing(compose(tasks.play, "id", (argument,), {}, queue=queue), 0).parked(site.runtime.codec)
+    job = to_parked(
+        site.runtime, compose(tasks.play, "id", (argument,), {}, queue=queue), Wait(), is_indexed=False
+    )
     for _ in range(count):
         site.runtime.parking[0].park(replace(job, key=uuid4().hex), due - time.time())
 

@@ -17,6 +17,10 @@ def fail_then_succeed(retries: int, failures: int) -> None:
     counters.incr("done")
 
 
+def count_results(results: list[None]) -> None:
+    counters.set("total", len(results))
+
+
 def fail() -> None:
     raise OSError("down")
 

@@ -10,7 +10,7 @@ from django.test.utils import CaptureQueriesContext
 
 from benchmarks import million
 from benchmarks.harness import OURS, large_databases, plain_redis, say, site_for, spread
-from celery_retrykit.operations.batches import run_batches
+from celery_retrykit.operations.requeue.batches import run_batches
 from django_retrykit.models import FailedJob
 
 ROWS = 1_000_000
@@ -37,12 +37,16 @@ def pages() -> None:
         "filter that finds nothing": "?reason__exact=crashed",
         "filter by part": "?part=partner7",
         **{f"search for {what}": f"?q={query}" for what, query in searches.items()},
+        "all jobs": "jobs/",
+        **{f"all jobs, search for {what}": f"jobs/?q={query}" for what, query in searches.items()},
+        "overview": "overview/",
         "waiting": "waiting/",
         **{f"waiting, search for {what}": f"waiting/?q={query}" for what, query in searches.items()},
         "detail": f"{job.pk}/change/",
     }.items():
         times = []
         for _ in range(8):
+            connection.queries_log.clear()
             started = time.monotonic()
             with CaptureQueriesContext(connection) as queries:
                 response = client.get(f"/admin/django_retrykit/failedjob/{page}")

@@ -8,16 +8,15 @@ from uuid import uuid4
 from django.db import connection
 
 from benchmarks.harness import OURS, plain_redis, say, site_for, spread
-from celery_retrykit import background
-from celery_retrykit.jobs.dispatcher import dispatch_due
-from celery_retrykit.jobs.presence import Presence
-from celery_retrykit.jobs.sending import Outgoing, park
+from celery_retrykit.background.duties import Background
 from celery_retrykit.messages.compose import compose
 from celery_retrykit.stores.parking import Parked
-from celery_retrykit.stores.redis_parking_scripts import LUA_PARKING
-from celery_retrykit.ticker import stop
+from celery_retrykit.stores.redis.parking_scripts import LUA_PARKING
+from celery_retrykit.stores.waits import Wait
+from celery_retrykit.waiting.dispatcher import dispatch_due
+from celery_retrykit.waiting.parking import park, to_parked
 from celery_retrykit.worker.patches import speed_up_publishing
-from tests import tasks
+from tests.project import tasks
 from tests.support import ledger, servers
 from tests.support.site import Site, sqlite
 
@@ -65,15 +64,14 @@ def rate(site: Site, job: Parked) -> float:
 
 def lateness_ms(site: Site, shortest: float) -> list[float]:
     """From each of 20 jobs' due time until it is on the broker, with the dispatcher otherwise idle."""
-    tickers, late = background.tickers(site.runtime, Presence(site.runtime)), []
-    for ticker in tickers:
-        ticker.start()
+    background, late = Background(site.runtime), []
+    background.start()
     for number in range(20):
         due = time.time() + shortest + number / 40
-        park(site.runtime, site.runtime.parking[0], Outgoing(compose(tasks.play, str(uuid4()), (), {}), due))
+        park(site.runtime, site.runtime.parking[0], compose(tasks.play, str(uuid4()), (), {}), Wait(due))
         site.runtime.redis.brpop(site.queue)
         late.append(1000 * (time.time() - due))
-    stop(tickers)
+    background.stop()
     return late
 
 
@@ -87,7 +85,7 @@ def main() -> None:
             redis = stack.enter_context(plain_redis())
             site = stack.enter_context(site_for(OURS, redis, database=database, retrykit=settings))
             speed_up_publishing(site.runtime)
-            job = Outgoing(compose(tasks.play, str(uuid4()), (), {}), 0).parked(site.runtime.codec)
+            job = to_parked(site.runtime, compose(tasks.play, str(uuid4()), (), {}), Wait(), is_indexed=False)
             for shortest in (0.6, 0.05):
                 say(
                     f"{name}: waits of {shortest} s and more are late by, in ms",

@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+import psutil
+
 from tests.support import ledger, servers
 from tests.support.site import Process, Site
 
@@ -18,13 +20,19 @@ def large_databases() -> tuple[servers.Server, ...]:
     return servers.PostgreSQL(), servers.MariaDB("--innodb-buffer-pool-size=6G", "--innodb-log-file-size=2G")
 
 
-def site_for(module: str, redis: servers.Redis, **options: Any) -> Site:
-    """A site whose workers import that module alone, so a stock worker has nothing of retrykit's."""
-    return Site(ledger.folder(), redis.url, tasks=[module], **options)
+def site_for(module: str, broker: servers.Server, **options: Any) -> Site:
+    """A site whose workers import that module and one plain task, so a stock worker has nothing of retrykit's."""
+    return Site(ledger.folder(), broker.url, tasks=[module, "benchmarks.plain_task"], **options)
 
 
 def cpu_seconds(process: Process) -> float:
     return sum(sum(member.cpu_times()[:2]) for member in process.family())
+
+
+def server_cpu(server: servers.Server) -> float:
+    """With that of its children, also of those that have ended."""
+    main = psutil.Process(server.process.pid)
+    return sum(main.cpu_times()[:4]) + sum(sum(each.cpu_times()[:2]) for each in main.children())
 
 
 def mebibytes(process: Process) -> float:

@@ -9,11 +9,12 @@ from decimal import Decimal
 
 from django.db import connection
 
-from celery_retrykit.jobs.sending import Outgoing, park
 from celery_retrykit.messages.compose import compose
 from celery_retrykit.stores.index import DIGITS, id_facet, term_of
+from celery_retrykit.stores.waits import Wait
+from celery_retrykit.waiting.parking import park
 from django_retrykit.models import FailedJob, ParkedJob, ParkedTerm, RowTerm
-from tests import tasks
+from tests.project import tasks
 
 ORDER, EMAIL, ID = "9999999", "customer9999999@example.test", "abcdef01-model"
 
@@ -121,7 +122,7 @@ def fill(runtime, size, with_parked=True, is_bare=False):
     _fill_rows(sql, is_bare)
     envelope = compose(tasks.step, ID, (arguments, "bench", ["ok"]), {})
     header = runtime.codec.load(bytes(FailedJob.objects.get(task_id=ID).message)).header()
-    park(runtime, runtime.database.parking, Outgoing(envelope.with_headers(header), 2**32))
+    park(runtime, runtime.database.parking, envelope.with_headers(header), Wait(2**32))
     if with_parked:
         _fill_parked(sql, runtime.database.parking)
     tables = (model._meta.db_table for model in (FailedJob, RowTerm, ParkedJob, ParkedTerm))
@@ -147,6 +148,7 @@ def _fill_rows(sql, is_bare):
         "preview": f"replace(preview, '{ORDER}', concat(i))",
         "fingerprint": "md5(concat(mod(i, 50)))",
         "part": "concat('partner', mod(i, 19))",
+        "workflow": "NULL",  # or all would be members of one
         "failed_at": sql.ago,
         "changed_at": sql.ago,
     }
