@@ -3,13 +3,13 @@
 import json
 import math
 import time
+from functools import partial
 
 from redis import ResponseError
 
 from celery_retrykit.background.leader import Election
 from celery_retrykit.capture import digest
-from celery_retrykit.log import error_line, logger
-from celery_retrykit.outages import is_outage
+from celery_retrykit.outages.permissions import Permission
 from celery_retrykit.outages.reporting import longest_outage
 from celery_retrykit.runtime import Runtime
 from celery_retrykit.stores.control_cache import KINDS
@@ -20,8 +20,6 @@ from celery_retrykit.worker.host import Worker
 _READ_TRACKING_EVERY = 1.0
 #: After a job was left to the others. It is longer than the time until a dispatcher tries that job again.
 _SILENT_FOR = 30.0
-#: A server that has refused a command may log each refusal.
-_AFTER_A_REFUSAL = 600.0
 
 
 class NoticeDuties:
@@ -29,7 +27,7 @@ class NoticeDuties:
         self.runtime, self.election, self.notices, self.worker = runtime, election, election.notices, worker
         self._last: Notice | None = None
         self._tracking, self._tracking_read_at = ("", 0), -math.inf
-        self._has_been_refused = False
+        self._permission = Permission("pass on the leader's notices in Redis", ResponseError)
 
     def publish(self) -> float:
         """A leader that cannot use some server, or open some job, says nothing. The others then do the work too."""
@@ -38,25 +36,19 @@ class NoticeDuties:
             return PUBLISH_EVERY
         began = time.monotonic()
         controls = _digest_of(self.runtime.need_controls().store.read(KINDS))
-        try:
-            self.notices.publish(
-                Notice(self.election.name, self.election.leaders, controls, *self._of_tracking())
-            )
-        except ResponseError as error:
-            return self._do_without(error)
-        return max(began + PUBLISH_EVERY - time.monotonic(), LISTEN_EVERY)
+        notice = Notice(self.election.name, self.election.leaders, controls, *self._of_tracking())
+        self._permission.use(partial(self.notices.publish, notice))
+        return max(began + PUBLISH_EVERY - time.monotonic(), LISTEN_EVERY, self._permission.seconds_to_wait())
 
     def listen(self) -> float:
         if self.election.is_leader():
             self.notices.close()
             return 1.0
         try:
-            self.notices.receive()
-        except ResponseError as error:
-            return self._do_without(error)
+            self._permission.use(self.notices.receive)
         finally:
             self._wake_readers(self.notices.latest())
-        return LISTEN_EVERY
+        return max(LISTEN_EVERY, self._permission.seconds_to_wait())
 
     def _wake_readers(self, new: Notice | None) -> None:
         old, self._last, worker = self._last, new, self.worker
@@ -73,14 +65,6 @@ class NoticeDuties:
             self._tracking = database.tracked_search.recent_cancellations(), database.reporters.check_before()
             self._tracking_read_at = now
         return self._tracking
-
-    def _do_without(self, error: ResponseError) -> float:
-        if is_outage(error):
-            raise error
-        if not self._has_been_refused:
-            self._has_been_refused = True
-            logger.info("Redis refuses the leader's notices, so each worker polls (%s)", error_line(error))
-        return _AFTER_A_REFUSAL
 
 
 def _digest_of(controls: list[Stored]) -> str:

@@ -1,28 +1,20 @@
 """A marker is a count that retrykit keeps on a server, and in the database too. They differ if one forgets."""
 
-import math
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from celery_retrykit.capture import digest
-from celery_retrykit.log import error_line, logger
-from celery_retrykit.outages import is_outage
+from celery_retrykit.outages.permissions import Permission
 from celery_retrykit.runtime import Runtime
 
 MARKER_FORMAT = 1
 BROKER, REDIS = "broker", "redis"
-#: A server that has refused something is not asked for it again for this long, since it may log each refusal.
-_ASK_AGAIN_AFTER = 600.0
 _RAISE = """
 local count = tonumber(redis.call('GET', KEYS[1]))
 if (count and count < tonumber(ARGV[1])) or (not count and ARGV[2] == '1') then
   redis.call('SET', KEYS[1], ARGV[1])
 end
 """
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -32,35 +24,14 @@ class Reading:
     run_id: str = ""
 
 
-class _Permission:
-    """For something that a server may refuse to this user."""
-
-    def __init__(self, what: str) -> None:
-        self.what, self._refused_at = what, -math.inf
-
-    def use(self, call: Callable[[], T]) -> T | None:
-        """None if it is refused. An outage is raised."""
-        if time.monotonic() - self._refused_at < _ASK_AGAIN_AFTER:
-            return None
-        try:
-            return call()
-        except Exception as error:  # each server and client has its own errors for a refusal
-            if is_outage(error):
-                raise
-            if self._refused_at == -math.inf:
-                logger.info("Cannot %s, so retrykit does without (%s)", self.what, error_line(error))
-            self._refused_at = time.monotonic()
-            return None
-
-
 class Marker(ABC):
     #: It can fall by this much though its server has lost nothing.
     slack = 0
 
     def __init__(self, runtime: Runtime, role: str, place: str) -> None:
         self.runtime, self.role, self.place = runtime, role, place
-        self._reading = _Permission(f"read the marker on the {role}")
-        self._writing = _Permission(f"write the marker on the {role}")
+        self._reading = Permission(f"read the marker on the {role}")
+        self._writing = Permission(f"write the marker on the {role}")
 
     @abstractmethod
     def read(self, token: str) -> Reading | None:
@@ -76,7 +47,7 @@ class RedisMarker(Marker):
         super().__init__(runtime, role, digest(url, runtime.prefix))
         assert runtime.redis
         self.client, self._raise = runtime.redis, runtime.redis.register_script(_RAISE)
-        self._info = _Permission("ask Redis when it has restarted")
+        self._info = Permission("ask Redis when it has restarted")
 
     def read(self, token: str) -> Reading | None:
         return self._reading.use(lambda: self._read(token))

@@ -142,5 +142,5 @@ def test_where_redis_refuses_the_notices_that_is_said_once(make_site, caplog, mo
         first, second = (NoticeDuties(site.runtime, Election(site.runtime, list), None) for _ in range(2))
         for each in (first, second, first):
             each.election.renew()
-        assert [first.publish(), first.publish()] == [600, 600]
-        assert caplog.text.count("so each worker polls") == 1
+        assert [first.publish(), first.publish()] == pytest.approx([600, 600], abs=60)
+        assert caplog.text.count("Cannot pass on the leader's notices") == 1
