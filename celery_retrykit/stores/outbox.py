@@ -6,6 +6,7 @@ from typing import Protocol
 from celery_retrykit.stores.parking import Parked
 from celery_retrykit.stores.turns import NewTurn
 
+NOT_JOINED = "A job is sent after its transaction, and would be lost if this process died in between"
 #: As `Outbox.take_out`.
 TakeOut = Callable[[Sequence[Parked], Callable[[], int]], None]
 
@@ -17,6 +18,12 @@ class TransactionCannotWrite(Exception):
 class Outbox(Protocol):
     def add(self, job: Parked, wait: float, turn: NewTurn | None = None) -> None:
         """Park the job in the caller's transaction, with its turn. May raise TransactionCannotWrite."""
+
+    def add_at_commit(self, job: Parked, wait: float, otherwise: Callable[[], object]) -> bool:
+        """As `add` for a job with no search terms, but with others as a large transaction commits.
+
+        False if the job is to be added now. If it cannot be written then, `otherwise` is called after the commit.
+        """
 
     def take_out(self, jobs: Sequence[Parked], send: Callable[[], int]) -> None:
         """Remove as many of the first jobs as `send` says it has sent. It is not called if a dispatcher has any."""

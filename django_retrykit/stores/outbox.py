@@ -1,18 +1,24 @@
 """The outbox, which is the table of parked jobs as a sender's transaction uses it."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from django.db import DatabaseError, connections, transaction
 from django.db.models import Count, Min, QuerySet
 
-from celery_retrykit.stores.outbox import TransactionCannotWrite
+from celery_retrykit.log import warn_rarely
+from celery_retrykit.stores.outbox import NOT_JOINED, TransactionCannotWrite
 from celery_retrykit.stores.parking import Parked
 from celery_retrykit.stores.turns import NewTurn
 from django_retrykit.models import ParkedJob
+from django_retrykit.stores import before_commit
 from django_retrykit.stores.parking import DatabaseParking
 from django_retrykit.stores.turns import DatabaseTurns
+
+#: Only messages of up to this many bytes share a statement, since MySQL drops a connection that sends a huge one.
+_SMALL = 8192
 
 
 class DatabaseOutbox:
@@ -24,16 +30,39 @@ class DatabaseOutbox:
         return ParkedJob.objects.using(self.alias)
 
     def add(self, job: Parked, wait: float, turn: NewTurn | None = None) -> None:
+        with self._in_a_savepoint():
+            self.parking.park(job, wait)
+            if turn:
+                self.turns.add_uncommitted(turn)
+
+    def add_at_commit(self, job: Parked, wait: float, otherwise: Callable[[], object]) -> bool:
+        connection = connections[self.alias]
+        if len(job.message) > _SMALL or not before_commit.is_large(connection):
+            return False
+        row = self.parking.row_of(job, wait)
+        before_commit.add(connection, before_commit.Write(self._add_all, row, otherwise))
+        return True
+
+    def _add_all(self, rows: list[ParkedJob]) -> bool:
+        try:
+            # The first savepoint raises if PostgreSQL has aborted the transaction. Its commit would roll back unseen.
+            with transaction.atomic(self.alias), self._in_a_savepoint():
+                self.parking.put(rows)
+        except TransactionCannotWrite as error:
+            warn_rarely(NOT_JOINED, error)
+            return False
+        return True
+
+    @contextmanager
+    def _in_a_savepoint(self) -> Iterator[None]:
+        """An error in the block leaves the transaction usable."""
         connection: Any = connections[self.alias]
         is_manual = not connection.in_atomic_block
         if is_manual and connection.vendor == "sqlite" and not connection.connection.in_transaction:
             connection.connection.execute("BEGIN")  # or the end of the savepoint would commit
         try:
-            # This is a savepoint, so that an error leaves the transaction usable.
             with transaction.atomic(self.alias):
-                self.parking.park(job, wait)
-                if turn:
-                    self.turns.add_uncommitted(turn)
+                yield
         except DatabaseError as error:
             # The caller must hear of it if the transaction is lost, or if nothing will tell of its commit.
             if is_manual or connection.needs_rollback:

@@ -105,7 +105,9 @@ def test_what_a_send_costs(site, queued):
 
     assert statements(3, suppress) == [0, 0, 0, 0]
     assert statements(1, transaction.atomic) == [1, 1, 0, 0]
-    assert statements(600, transaction.atomic) == [600, 2, 0, 0]
+    assert statements(40, transaction.atomic) == [40, 1, 0, 0]
+    inserts, *others = statements(600, transaction.atomic)
+    assert (inserts < 70, others) == (True, [2, 0, 0])  # SQLite takes fewer rows in a statement
 
 
 def test_a_dispatcher_that_comes_first_is_the_only_one_to_send(site, queued):
