@@ -95,58 +95,63 @@ def test_a_refresh_keeps_focus_typing_choices_and_scroll(site, page):
 
 
 def tab_to(page, wanted):
+    element = wanted.element_handle()  # a search by role reads the whole page, so it is done once
     for _ in range(120):
         page.keyboard.press("Tab")
-        if wanted.evaluate("element => element === document.activeElement"):
+        if element.evaluate("element => element === document.activeElement"):
             return
     pytest.fail("The keyboard does not reach it.")
 
 
+#: Each page's address, and its main button.
+PAGES = {
+    "overview": ("overview/", "Requeue all"),
+    "incidents": ("incidents/", "Requeue all"),
+    "jobs": ("jobs/", "Search"),
+    "queues": ("queues/", None),
+    "workers": ("workers/", None),
+    "search": ("?q=order", None),
+    "failed": ("?status__exact=failed", None),
+    "failed-job": ("{job}/change/", "Requeue"),
+    "edit": ("{job}/edit/", "Save and requeue"),
+    "confirm": ("confirm/?action=requeue&select_across=1&_selected_action={job}", "Yes, requeue"),
+    "batches": ("batches/", None),
+    "batch": ("batches/{batch}/", "Cancel the rest"),
+    "waiting": ("waiting/", "Run now"),
+    "cancel": ("waiting/?confirm=cancel", "Yes, cancel them"),
+    "waiting-job": ("waiting/job/{parked}/", "Run now"),
+    "breakers": ("breakers/", "Close"),
+    "policies": ("policies/", None),
+    "pauses": ("pauses/", "Pause"),
+    "override": ("policies/override/?name=by.settings", "Clear the override"),
+    "trends": ("trends/", None),
+    "activity": ("activity/", None),
+    "erase": ("erase/", "Dry run"),
+}
+
+
+@pytest.mark.parametrize("name", PAGES)
 @pytest.mark.parametrize("width", [1280, 390])
-def test_every_page_fits_and_its_button_is_reached_by_keyboard(site, page, width):
+def test_a_page_fits_and_its_button_is_reached_by_keyboard(site, page, width, name):
     """With RETRYKIT_SCREENSHOTS set to a folder, it leaves a picture of each there, in light and dark."""
     job, parked = FailedJob.objects.filter(status="failed").first(), next(waiting_jobs("play"))
-    batch = site.runtime.batches.latest(1) or [FailedJob.objects.all().requeue(1).batch]
-    pages = {
-        "overview/": "Requeue all",
-        "incidents/": "Requeue all",
-        "jobs/": "Search",
-        "queues/": None,
-        "workers/": None,
-        "?q=order": None,
-        "?status__exact=failed": None,
-        f"{job.pk}/change/": "Requeue",
-        f"{job.pk}/edit/": "Save and requeue",
-        f"confirm/?action=requeue&select_across=1&_selected_action={job.pk}": "Yes, requeue",
-        "batches/": None,
-        f"batches/{batch[0].id}/": "Cancel the rest",
-        "waiting/": "Run now",
-        "waiting/?confirm=cancel": "Yes, cancel them",
-        f"waiting/job/{parked.key}/": "Run now",
-        "breakers/": "Close",
-        "policies/": None,
-        "pauses/": "Pause",
-        "policies/override/?name=by.settings": "Clear the override",
-        "trends/": None,
-        "activity/": None,
-        "erase/": "Dry run",
-    }
+    (batch,) = site.runtime.batches.latest(1) or [FailedJob.objects.all().requeue(1).batch]
+    address, button = PAGES[name]
     page.set_viewport_size({"width": width, "height": 800})
-    for number, (address, button) in enumerate(pages.items()):
-        page.goto(page.root + address)
-        for scheme in ("light", "dark") if (folder := os.environ.get("RETRYKIT_SCREENSHOTS")) else ():
-            page.emulate_media(color_scheme=scheme)
-            page.screenshot(
-                path=Path(folder) / f"{width}-{scheme}-{number:02}.png", animations="disabled", full_page=True
-            )
-        wider = page.evaluate(
-            """[...document.querySelectorAll('#content :is(td, th, a, button, input, pre, p):not([type=hidden])')]
-            .filter(e => e.getBoundingClientRect().right > innerWidth + 1).map(e => e.outerHTML.slice(0, 80))"""
+    page.goto(page.root + address.format(job=job.pk, parked=parked.key, batch=batch.id))
+    for scheme in ("light", "dark") if (folder := os.environ.get("RETRYKIT_SCREENSHOTS")) else ():
+        page.emulate_media(color_scheme=scheme)
+        page.screenshot(
+            path=Path(folder) / f"{width}-{scheme}-{name}.png", animations="disabled", full_page=True
         )
-        page.emulate_media(color_scheme="dark" if width > 1000 else "light")  # `look_at` has the other two
-        assert (address, wider, barriers(page)) == (address, [], [])
-        if button:
-            tab_to(page, page.get_by_role("button", name=button, exact=True).first)
+    wider = page.evaluate(
+        """[...document.querySelectorAll('#content :is(td, th, a, button, input, pre, p):not([type=hidden])')]
+        .filter(e => e.getBoundingClientRect().right > innerWidth + 1).map(e => e.outerHTML.slice(0, 80))"""
+    )
+    page.emulate_media(color_scheme="dark" if width > 1000 else "light")  # `look_at` has the other two
+    assert (wider, barriers(page)) == ([], [])
+    if button:
+        tab_to(page, page.get_by_role("button", name=button, exact=True).first)
 
 
 def test_a_page_says_when_it_cannot_refresh(site, page):
