@@ -18,7 +18,7 @@ from django_retrykit.stores.parking import DatabaseParking
 from django_retrykit.stores.turns import DatabaseTurns
 
 #: Only messages of up to this many bytes share a statement, since MySQL drops a connection that sends a huge one.
-_SMALL = 8192
+_SMALL = 4096
 
 
 class DatabaseOutbox:

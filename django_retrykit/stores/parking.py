@@ -26,7 +26,7 @@ from django_retrykit.stores.parked_search import (
 
 #: A look for due jobs also sees those of so many more seconds, for which the dispatcher then wakes in time.
 _AHEAD = 1.0
-_ROWS_IN_A_STATEMENT = 250
+_ROWS_IN_A_STATEMENT = 200
 _ALL_BUT_THE_KEY = [field.name for field in ParkedJob._meta.fields if not field.primary_key]
 
 

@@ -41,10 +41,10 @@ only_postgresql = pytest.mark.parametrize("site", ["postgresql"], indirect=True)
 @only_postgresql
 def test_they_share_a_statement_and_a_few_savepoints(arrived):
     with CaptureQueriesContext(connection) as queries, transaction.atomic():
-        send(range(LARGE + 500))
+        send(range(LARGE + 400))
     words = [query["sql"].split()[0] for query in queries]
     assert (words.count("INSERT"), words.count("SAVEPOINT")) == (LARGE + 2, LARGE + 2)
-    assert arrived() == list(range(LARGE + 500))
+    assert arrived() == list(range(LARGE + 400))
 
 
 def test_what_is_rolled_back_is_neither_stored_nor_sent(arrived):
@@ -70,6 +70,15 @@ def test_all_are_stored_if_the_sender_gets_no_further_than_the_commit(arrived):
         send(range(MANY))
         send(["x" * 20_000])
     assert (arrived(), ParkedJob.objects.count()) == ([], MANY + 1)
+
+
+@pytest.mark.parametrize("site", ["mariadb"], indirect=True)
+def test_no_statement_is_too_large_for_the_server(arrived):
+    """This one takes 2 MB."""
+    keys = [f"{number:02000}" for number in range(700)]
+    with transaction.atomic():
+        send(keys)
+    assert arrived() == keys
 
 
 def test_a_commit_callback_can_send_many_in_a_transaction_of_its_own(arrived):
