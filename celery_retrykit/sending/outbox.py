@@ -89,8 +89,8 @@ def join(runtime: Runtime, message: OutgoingMessage) -> bool:
     message = _unsent_if_soon(runtime, message)
     parked, seconds = _to_park(runtime, message)
     database, after_commit = need_database(runtime), partial(_after_commit, runtime)
-    can_wait = message.kind == WaitKind.UNSENT and not message.turn
-    if can_wait and database.outbox.add_at_commit(parked, seconds, partial(send_now, runtime, message)):
+    is_plain = message.kind == WaitKind.UNSENT and not message.turn
+    if is_plain and database.outbox.add_with_others(parked, seconds, partial(send_now, runtime, message)):
         _follow_the_commit(runtime, (message, parked), "publish", after_commit)
         return True
     return store_in_transaction(runtime, (message, parked), seconds, "publish", after_commit)

@@ -19,10 +19,10 @@ class Outbox(Protocol):
     def add(self, job: Parked, wait: float, turn: NewTurn | None = None) -> None:
         """Park the job in the caller's transaction, with its turn. May raise TransactionCannotWrite."""
 
-    def add_at_commit(self, job: Parked, wait: float, otherwise: Callable[[], object]) -> bool:
-        """As `add` for a job with no search terms, but with others as a large transaction commits.
+    def add_with_others(self, job: Parked, wait: float, otherwise: Callable[[], object]) -> bool:
+        """As `add` for a job with no search terms, but in one statement with the next jobs of a large transaction.
 
-        False if the job is to be added now. If it cannot be written then, `otherwise` is called after the commit.
+        False if the job is to be added by itself. If it cannot be written, `otherwise` is called after the commit.
         """
 
     def take_out(self, jobs: Sequence[Parked], send: Callable[[], int]) -> None:

@@ -13,9 +13,9 @@ from celery_retrykit.stores.outbox import NOT_JOINED, TransactionCannotWrite
 from celery_retrykit.stores.parking import Parked
 from celery_retrykit.stores.turns import NewTurn
 from django_retrykit.models import ParkedJob
-from django_retrykit.stores import before_commit
 from django_retrykit.stores.parking import DatabaseParking
 from django_retrykit.stores.turns import DatabaseTurns
+from django_retrykit.stores.write_behind import WriteBehind, is_large
 
 #: Only messages of up to this many bytes share a statement, since MySQL drops a connection that sends a huge one.
 _SMALL = 4096
@@ -35,18 +35,18 @@ class DatabaseOutbox:
             if turn:
                 self.turns.add_uncommitted(turn)
 
-    def add_at_commit(self, job: Parked, wait: float, otherwise: Callable[[], object]) -> bool:
-        connection = connections[self.alias]
-        if len(job.message) > _SMALL or not before_commit.is_large(connection):
+    def add_with_others(self, job: Parked, wait: float, otherwise: Callable[[], object]) -> bool:
+        connection: Any = connections[self.alias]
+        if len(job.message) > _SMALL or not is_large(connection):
             return False
-        row = self.parking.row_of(job, wait)
-        before_commit.add(connection, before_commit.Write(self._add_all, row, otherwise))
+        if not hasattr(connection, "retrykit_outbox_rows"):
+            connection.retrykit_outbox_rows = WriteBehind(connection, self._add_all)
+        connection.retrykit_outbox_rows.add(self.parking.row_of(job, wait), otherwise)
         return True
 
     def _add_all(self, rows: list[ParkedJob]) -> bool:
         try:
-            # The first savepoint raises if PostgreSQL has aborted the transaction. Its commit would roll back unseen.
-            with transaction.atomic(self.alias), self._in_a_savepoint():
+            with self._in_a_savepoint():
                 self.parking.put(rows)
         except TransactionCannotWrite as error:
             warn_rarely(NOT_JOINED, error)

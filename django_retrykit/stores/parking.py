@@ -26,7 +26,6 @@ from django_retrykit.stores.parked_search import (
 
 #: A look for due jobs also sees those of so many more seconds, for which the dispatcher then wakes in time.
 _AHEAD = 1.0
-_ROWS_IN_A_STATEMENT = 200
 _ALL_BUT_THE_KEY = [field.name for field in ParkedJob._meta.fields if not field.primary_key]
 
 
@@ -71,7 +70,6 @@ class DatabaseParking(DatabaseParkedSearch):
         names_its_key = connections[self.alias].features.supports_update_conflicts_with_target
         self._jobs.bulk_create(
             {row.key: row for row in rows}.values(),
-            batch_size=_ROWS_IN_A_STATEMENT,
             update_conflicts=True,
             update_fields=_ALL_BUT_THE_KEY,
             unique_fields=["key"] if names_its_key else None,

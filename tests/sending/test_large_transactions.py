@@ -1,16 +1,21 @@
-"""A transaction with many sends writes most of them together, just before it commits."""
+"""A transaction with many sends writes them together, and nothing else about it changes."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from unittest.mock import patch
 
 import pytest
-from django.db import DatabaseError, connection, transaction
+from celery.exceptions import SoftTimeLimitExceeded
+from django.db import DatabaseError, Error, connection, transaction
 from django.db.transaction import TransactionManagementError
 from django.test import TestCase
 from django.test.utils import CaptureQueriesContext
 
+from celery_retrykit.waiting.dispatcher import dispatch_due
 from django_retrykit.models import ParkedJob
-from django_retrykit.stores.before_commit import LARGE
+from django_retrykit.stores.parking import DatabaseParking
+from django_retrykit.stores.write_behind import LARGE
 from tests.project import sent_tasks as sent
+from tests.support.needs import until
 
 MANY = LARGE + 20
 
@@ -43,7 +48,7 @@ def test_they_share_a_statement_and_a_few_savepoints(arrived):
     with CaptureQueriesContext(connection) as queries, transaction.atomic():
         send(range(LARGE + 400))
     words = [query["sql"].split()[0] for query in queries]
-    assert (words.count("INSERT"), words.count("SAVEPOINT")) == (LARGE + 2, LARGE + 2)
+    assert (words.count("INSERT"), words.count("SAVEPOINT")) == (LARGE + 2,) * 2
     assert arrived() == list(range(LARGE + 400))
 
 
@@ -59,6 +64,15 @@ def test_what_is_rolled_back_is_neither_stored_nor_sent(arrived):
         with transaction.atomic():
             send(["kept"])
     assert (arrived(), ParkedJob.objects.count()) == ([*range(MANY), "kept"], 0)
+
+
+def test_the_others_go_at_once_if_the_last_ones_are_rolled_back(arrived):
+    with transaction.atomic():
+        send(range(LARGE))
+        with suppress(Rollback), transaction.atomic():
+            send(["savepoint"] * 3)
+            raise Rollback
+    assert arrived() == list(range(LARGE))
 
 
 def test_all_are_stored_if_the_sender_gets_no_further_than_the_commit(arrived):
@@ -88,24 +102,60 @@ def test_a_commit_callback_can_send_many_in_a_transaction_of_its_own(arrived):
     assert (sorted(arrived()), ParkedJob.objects.count()) == ([*range(MANY), *range(100, 100 + MANY)], 0)
 
 
+def test_a_savepoint_that_is_made_by_hand_undoes_them(site, arrived):
+    with transaction.atomic(), connection.cursor() as cursor:
+        send(range(MANY))
+        savepoint = transaction.savepoint()
+        send(["through Django"])
+        transaction.savepoint_rollback(savepoint)
+        cursor.execute("SAVEPOINT mine")
+        send(["in SQL"])
+        cursor.execute("ROLLBACK TO SAVEPOINT mine")
+    store = site.runtime.database.parking
+    until(
+        lambda: dispatch_due(site.runtime, store) and not store.count()
+    )  # its sender leaves such a batch alone
+    assert sorted(arrived()) == list(range(MANY))
+
+
+def test_the_transaction_sees_them(site):
+    with transaction.atomic():
+        send(range(MANY))
+        assert ParkedJob.objects.count() == MANY
+
+
+def test_a_time_limit_during_the_last_write_rolls_everything_back(site, arrived):
+    stop = patch.object(DatabaseParking, "put", side_effect=SoftTimeLimitExceeded)
+    with ExitStack() as later, pytest.raises(SoftTimeLimitExceeded), transaction.atomic():  # noqa: PT012
+        send(range(MANY))
+        later.enter_context(stop)
+    assert (arrived(), ParkedJob.objects.count(), transaction.get_autocommit()) == ([], 0, True)
+
+
 @only_postgresql
 def test_if_they_cannot_be_written_they_are_sent_after_the_commit(arrived):
     with transaction.atomic(), connection.cursor() as cursor:
-        cursor.execute("CREATE TABLE orders (number int)")
-        send(range(MANY))
         cursor.execute("SET TRANSACTION READ ONLY")
-    assert "orders" in connection.introspection.table_names()
-    # The first ones were written, and are left to a dispatcher.
-    assert (arrived(), ParkedJob.objects.count()) == (list(range(LARGE, MANY)), LARGE)
+        send(range(MANY))
+        cursor.execute("SELECT 1")
+        send(["last"])
+    assert (arrived(), ParkedJob.objects.count()) == ([*range(MANY), "last"], 0)
 
 
 @only_postgresql
-@pytest.mark.parametrize("loss", ["SELECT 1 / 0", "SELECT pg_terminate_backend(pg_backend_pid())"])
-def test_a_transaction_that_is_lost_unseen_sends_nothing(arrived, loss):
-    with pytest.raises(DatabaseError), transaction.atomic():  # noqa: PT012
+def test_a_transaction_that_postgresql_has_aborted_sends_nothing(arrived):
+    with transaction.atomic():
         send(range(MANY))
         with suppress(DatabaseError):
-            connection.cursor().execute(loss)
+            connection.cursor().execute("SELECT 1 / 0")
+    assert (arrived(), ParkedJob.objects.count()) == ([], 0)
+
+
+@only_postgresql
+def test_a_lost_connection_fails_the_commit(arrived):
+    with pytest.raises(Error), transaction.atomic():  # noqa: PT012
+        send(range(MANY))
+        connection.connection.close()
     assert (arrived(), ParkedJob.objects.count(), connection.in_atomic_block) == ([], 0, False)
 
 
@@ -117,15 +167,10 @@ def test_django_still_refuses_a_commit_inside_a_block(arrived):
     assert arrived() == list(range(MANY))
 
 
-def test_a_test_case_and_a_transaction_managed_by_hand_write_each_at_once(site):
+def test_in_a_test_case(arrived):
     atomics = TestCase._enter_atomics()
-    with transaction.atomic():
+    with TestCase.captureOnCommitCallbacks(execute=True):
         send(range(MANY))
-    assert ParkedJob.objects.count() == MANY
+    send(["never committed"])
     TestCase._rollback_atomics(atomics)
-    transaction.set_autocommit(False)
-    with transaction.atomic():
-        send(range(MANY))
-    assert ParkedJob.objects.count() == MANY
-    transaction.rollback()
-    transaction.set_autocommit(True)
+    assert (arrived(), ParkedJob.objects.count()) == (list(range(MANY)), 0)
