@@ -128,6 +128,9 @@ class ParkingTable(ParkingStore, Protocol):
     def hold_back(self, before: float) -> None:
         """From now on, this process leases no job that was parked before this time. Zero ends that."""
 
+    def has_more_than(self, count: int) -> bool:
+        """Unlike `count`, it takes no longer for a larger table."""
+
     def count_older(self, before: float) -> int: ...
 
     def lease_older(self, before: float, limit: int, seconds: float) -> list[Parked]:

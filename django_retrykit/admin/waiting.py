@@ -15,7 +15,7 @@ from celery_retrykit.operations.search import parked_search
 from celery_retrykit.operations.search import query as search
 from celery_retrykit.operations.search.parked_search import STATES, Found, ParkedFilter
 from celery_retrykit.operations.waiting import Handler
-from celery_retrykit.runtime import get_runtime
+from celery_retrykit.runtime import Runtime, get_runtime
 from celery_retrykit.text import count_of, one_line
 from django_retrykit.admin import pages
 from django_retrykit.admin.search import Search
@@ -26,6 +26,8 @@ _PER_PAGE = 100
 #: One click on a whole filter takes at most so many jobs, and so many seconds.
 _MOST_AT_ONCE, _LONGEST = 20_000, 20.0
 _MOST_NAMED = 1000
+#: A database takes longer to count more rows than the rest of the page takes.
+_MOST_COUNTED = 100_000
 _VERBS = {"run": "requeue", "cancel": "discard"}
 
 
@@ -40,8 +42,8 @@ def list_view(site: AdminSite, request: HttpRequest) -> HttpResponse:
     context: dict[str, Any] = {}
     with pages.reaching("the counts of waiting jobs", [] if found.troubles else troubles):
         context["unsent"] = measure_unsent(runtime)
-        # It counts all the jobs, so it is not shown beside a filter.
-        context["backlog"] = measure_backlog(runtime) if where == ParkedFilter() else None
+        if where == ParkedFilter():  # the counts are of all the jobs, so they are not shown beside a filter
+            context |= _counts(runtime)
     if where and where.words:
         context["failed_too"] = (
             Search(list(where.words)).narrow(FailedJob.objects.order_by())[:_PER_PAGE].count()
@@ -63,6 +65,12 @@ def list_view(site: AdminSite, request: HttpRequest) -> HttpResponse:
         choices={name: sorted(filter(None, known))[:100] for name, known in labels.items()},
         **context,
     )
+
+
+def _counts(runtime: Runtime) -> dict[str, object]:
+    if runtime.database and runtime.database.parking.has_more_than(_MOST_COUNTED):
+        return {"more_than": _MOST_COUNTED}
+    return {"backlog": measure_backlog(runtime)}
 
 
 def _find(given: Any, most: int) -> tuple[ParkedFilter | None, Found]:

@@ -50,6 +50,9 @@ class DatabaseParkedSearch:
     def count(self) -> int:
         return self._jobs.count()
 
+    def has_more_than(self, count: int) -> bool:
+        return bool(self._jobs.order_by("due").values_list("due")[count : count + 1])
+
     def intact(self, keys: Sequence[str]) -> set[str]:
         return set(self._jobs.filter(key__in=keys).values_list("key", flat=True))
 
