@@ -16,6 +16,7 @@ from celery_retrykit.operations.search import query as search
 from celery_retrykit.operations.search.parked_search import STATES, Found, ParkedFilter
 from celery_retrykit.operations.waiting import Handler
 from celery_retrykit.runtime import Runtime, get_runtime
+from celery_retrykit.stores.parking import Parked
 from celery_retrykit.text import count_of, one_line
 from django_retrykit.admin import pages
 from django_retrykit.admin.search import Search
@@ -48,10 +49,7 @@ def list_view(site: AdminSite, request: HttpRequest) -> HttpResponse:
         context["failed_too"] = (
             Search(list(where.words)).narrow(FailedJob.objects.order_by())[:_PER_PAGE].count()
         )
-    labels = {
-        "task": {job.task_name for job in found.jobs},
-        "part": {j.about.part for j in found.jobs if j.about and masked(j.about.part, j) == j.about.part},
-    }
+    labels = {"task": {job.task_name for job in found.jobs}, "part": _parts_that_are_no_secret(found.jobs)}
     return pages.page(
         site,
         request,
@@ -71,6 +69,15 @@ def _counts(runtime: Runtime) -> dict[str, object]:
     if runtime.database and runtime.database.parking.has_more_than(_MOST_COUNTED):
         return {"more_than": _MOST_COUNTED}
     return {"backlog": measure_backlog(runtime)}
+
+
+def _parts_that_are_no_secret(jobs: list[Parked]) -> set[str]:
+    parts: set[str] = set()
+    for job in jobs:
+        # Masking is slow, and a thousand jobs have few parts.
+        if job.about and (part := job.about.part) not in parts and masked(part, job) == part:
+            parts.add(part)
+    return parts
 
 
 def _find(given: Any, most: int) -> tuple[ParkedFilter | None, Found]:
