@@ -120,6 +120,15 @@ def test_waiting_has_filters_and_says_what_is_so(site):
     assert "No waiting job matches" in ada.open("waiting/", state="held")
 
 
+def test_waiting_counts_a_large_table_only_so_far(make_site, key, monkeypatch):
+    monkeypatch.setattr("django_retrykit.admin.waiting._MOST_COUNTED", 2)
+    with make_site("memory://") as site:
+        for number, says in enumerate(["1 parked until", "2 parked until", "More than 2 jobs are parked"]):
+            envelope = compose(tasks.play, f"job-{number}", (key, ["ok"]), {})
+            park(site.runtime, site.runtime.database.parking, envelope, Wait(2**32))
+            assert says in Person("ada").open("waiting/")
+
+
 @pytest.mark.parametrize("database", ["sqlite", None], ids=["tables", "redis"])
 def test_what_was_stored_without_terms_is_indexed_in_the_background(make_site, key, database):
     with make_site("memory://" if database else "redis", database) as site:
