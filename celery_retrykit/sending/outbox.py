@@ -17,7 +17,7 @@ from celery_retrykit.policy.errors import PolicyError
 from celery_retrykit.runtime import Database, Runtime
 from celery_retrykit.sending.message import OutgoingMessage
 from celery_retrykit.sending.transactions import transactions
-from celery_retrykit.stores.outbox import NOT_JOINED, TakeOut, TransactionCannotWrite
+from celery_retrykit.stores.outbox import TakeOut, TransactionCannotWrite
 from celery_retrykit.stores.parking import Parked
 from celery_retrykit.stores.turns import NewTurn
 from celery_retrykit.stores.waits import Wait, WaitKind
@@ -25,6 +25,7 @@ from celery_retrykit.waiting.parking import to_parked
 
 #: For this long a message is left to its sender. Then a dispatcher may send it.
 GRACE = 2.0
+NOT_JOINED = "A job is sent after its transaction, and would be lost if this process died in between"
 #: The seconds for which a sender waits for a ping, and for a publish that follows an answered one.
 _PING_WITHIN, _PUBLISH_WITHIN = 0.6, 0.8
 _TURN = 0.05
@@ -88,12 +89,9 @@ def join(runtime: Runtime, message: OutgoingMessage) -> bool:
     """Store the message in the sender's transaction, and publish it after the commit. False if it is not stored."""
     message = _unsent_if_soon(runtime, message)
     parked, seconds = _to_park(runtime, message)
-    database, after_commit = need_database(runtime), partial(_after_commit, runtime)
-    is_plain = message.kind == WaitKind.UNSENT and not message.turn
-    if is_plain and database.outbox.add_with_others(parked, seconds, partial(send_now, runtime, message)):
-        _follow_the_commit(runtime, (message, parked), "publish", after_commit)
-        return True
-    return store_in_transaction(runtime, (message, parked), seconds, "publish", after_commit)
+    return store_in_transaction(
+        runtime, (message, parked), seconds, "publish", partial(_after_commit, runtime)
+    )
 
 
 def _after_commit(runtime: Runtime, stored: Sequence[Stored]) -> None:
@@ -119,15 +117,8 @@ def store_in_transaction(
         warn_rarely(NOT_JOINED, error)
         return False
     if message.kind == WaitKind.UNSENT and not transactions().is_manual(database.alias):
-        _follow_the_commit(runtime, stored, step, after_commit)
+        transactions().after_commit_in_batches(database.alias, (runtime, step), after_commit, stored)
     return True
-
-
-def _follow_the_commit(
-    runtime: Runtime, stored: Stored, step: str, after_commit: Callable[[list[Stored]], None]
-) -> None:
-    alias = need_database(runtime).alias
-    transactions().after_commit_in_batches(alias, (runtime, step), after_commit, stored)
 
 
 def publish_stored(runtime: Runtime, take_out: TakeOut, stored: Sequence[Stored]) -> None:

@@ -18,7 +18,6 @@ from celery_retrykit.runtime import Runtime
 from celery_retrykit.sending import outbox, unique
 from celery_retrykit.sending.message import Fallback, OutgoingMessage
 from celery_retrykit.sending.transactions import transactions
-from celery_retrykit.stores.outbox import NOT_JOINED
 from celery_retrykit.stores.waits import Wait
 from celery_retrykit.waiting.parking import first_that_works, park, park_anywhere
 
@@ -68,7 +67,7 @@ def _can_join(runtime: Runtime, awaited: list[str]) -> bool:
     if runtime.database is None:
         return False
     if awaited != [alias := runtime.database.alias]:
-        warn_rarely(NOT_JOINED, PolicyError(f"it is on {awaited}; the outbox is in {alias!r}"))
+        warn_rarely(outbox.NOT_JOINED, PolicyError(f"it is on {awaited}; the outbox is in {alias!r}"))
     return awaited == [alias]
 
 

@@ -6,7 +6,6 @@ from typing import Protocol
 from celery_retrykit.stores.parking import Parked
 from celery_retrykit.stores.turns import NewTurn
 
-NOT_JOINED = "A job is sent after its transaction, and would be lost if this process died in between"
 #: As `Outbox.take_out`.
 TakeOut = Callable[[Sequence[Parked], Callable[[], int]], None]
 
@@ -18,12 +17,6 @@ class TransactionCannotWrite(Exception):
 class Outbox(Protocol):
     def add(self, job: Parked, wait: float, turn: NewTurn | None = None) -> None:
         """Park the job in the caller's transaction, with its turn. May raise TransactionCannotWrite."""
-
-    def add_with_others(self, job: Parked, wait: float, otherwise: Callable[[], object]) -> bool:
-        """As `add` for a job with no search terms, but in one statement with the next jobs of a large transaction.
-
-        False if the job is to be added by itself. If it cannot be written, `otherwise` is called after the commit.
-        """
 
     def take_out(self, jobs: Sequence[Parked], send: Callable[[], int]) -> None:
         """Remove as many of the first jobs as `send` says it has sent. It is not called if a dispatcher has any."""

@@ -1,24 +1,18 @@
 """The outbox, which is the table of parked jobs as a sender's transaction uses it."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from django.db import DatabaseError, connections, transaction
 from django.db.models import Count, Min, QuerySet
 
-from celery_retrykit.log import warn_rarely
-from celery_retrykit.stores.outbox import NOT_JOINED, TransactionCannotWrite
+from celery_retrykit.stores.outbox import TransactionCannotWrite
 from celery_retrykit.stores.parking import Parked
 from celery_retrykit.stores.turns import NewTurn
 from django_retrykit.models import ParkedJob
 from django_retrykit.stores.parking import DatabaseParking
 from django_retrykit.stores.turns import DatabaseTurns
-from django_retrykit.stores.write_behind import WriteBehind, is_large
-
-#: Only messages of up to this many bytes share a statement, since MySQL drops a connection that sends a huge one.
-_SMALL = 4096
 
 
 class DatabaseOutbox:
@@ -30,39 +24,16 @@ class DatabaseOutbox:
         return ParkedJob.objects.using(self.alias)
 
     def add(self, job: Parked, wait: float, turn: NewTurn | None = None) -> None:
-        with self._in_a_savepoint():
-            self.parking.park(job, wait)
-            if turn:
-                self.turns.add_uncommitted(turn)
-
-    def add_with_others(self, job: Parked, wait: float, otherwise: Callable[[], object]) -> bool:
-        connection: Any = connections[self.alias]
-        if len(job.message) > _SMALL or not is_large(connection):
-            return False
-        if not hasattr(connection, "retrykit_outbox_rows"):
-            connection.retrykit_outbox_rows = WriteBehind(connection, self._add_all)
-        connection.retrykit_outbox_rows.add(self.parking.row_of(job, wait), otherwise)
-        return True
-
-    def _add_all(self, rows: list[ParkedJob]) -> bool:
-        try:
-            with self._in_a_savepoint():
-                self.parking.put(rows)
-        except TransactionCannotWrite as error:
-            warn_rarely(NOT_JOINED, error)
-            return False
-        return True
-
-    @contextmanager
-    def _in_a_savepoint(self) -> Iterator[None]:
-        """An error in the block leaves the transaction usable."""
         connection: Any = connections[self.alias]
         is_manual = not connection.in_atomic_block
         if is_manual and connection.vendor == "sqlite" and not connection.connection.in_transaction:
             connection.connection.execute("BEGIN")  # or the end of the savepoint would commit
         try:
+            # This is a savepoint, so that an error leaves the transaction usable.
             with transaction.atomic(self.alias):
-                yield
+                self.parking.park(job, wait)
+                if turn:
+                    self.turns.add_uncommitted(turn)
         except DatabaseError as error:
             # The caller must hear of it if the transaction is lost, or if nothing will tell of its commit.
             if is_manual or connection.needs_rollback:

@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, zip_longest
+from typing import Any
 from uuid import uuid4
 
 from django.db import connections, transaction
@@ -26,7 +27,6 @@ from django_retrykit.stores.parked_search import (
 
 #: A look for due jobs also sees those of so many more seconds, for which the dispatcher then wakes in time.
 _AHEAD = 1.0
-_ALL_BUT_THE_KEY = [field.name for field in ParkedJob._meta.fields if not field.primary_key]
 
 
 def _due_in(wait: float) -> float:
@@ -42,9 +42,9 @@ class DatabaseParking(DatabaseParkedSearch):
 
     def park(self, job: Parked, wait: float) -> None:
         if job.about is None:
-            return self.put([self.row_of(job, wait)])
+            return self._put(job, wait)
         with transaction.atomic(self.alias):
-            self.put([self.row_of(job, wait)])
+            self._put(job, wait)
             self._add_terms(job)
         return None
 
@@ -52,26 +52,24 @@ class DatabaseParking(DatabaseParkedSearch):
         for job in jobs:
             self.park(job, job.seconds_left)
 
-    def row_of(self, job: Parked, wait: float) -> ParkedJob:
-        return ParkedJob(
-            **{name: getattr(job, name) for name in (*PLAIN_COLUMNS, "why", "lane", "message")},
-            **self._index_columns(job),
-            format_version=PARKED_FORMAT,
-            kind=job.kind.value,
-            due=_due_in(wait),
-            holder=(job.held_by and job.held_by.id) or None,
-            place=job.held_by and job.held_by.place,
-            lease="",
-            environment=self.scope.environment or None,
-        )
-
-    def put(self, rows: Sequence[ParkedJob]) -> None:
-        """Each replaces any row that has its key. No search terms are written."""
+    def _put(self, job: Parked, wait: float) -> None:
+        values: dict[str, Any] = {
+            name: getattr(job, name) for name in (*PLAIN_COLUMNS[1:], "why", "lane", "message")
+        }
+        values |= self._index_columns(job) | {
+            "format_version": PARKED_FORMAT,
+            "kind": job.kind.value,
+            "due": _due_in(wait),
+            "holder": (job.held_by and job.held_by.id) or None,
+            "place": job.held_by and job.held_by.place,
+            "lease": "",
+            "environment": self.scope.environment or None,
+        }
         names_its_key = connections[self.alias].features.supports_update_conflicts_with_target
         self._jobs.bulk_create(
-            {row.key: row for row in rows}.values(),
+            [ParkedJob(key=job.key, **values)],
             update_conflicts=True,
-            update_fields=_ALL_BUT_THE_KEY,
+            update_fields=list(values),
             unique_fields=["key"] if names_its_key else None,
         )
 

@@ -81,6 +81,17 @@ def test_what_commits_is_published_then_and_what_rolls_back_never(site, queued):
         assert (queued(site), unsent(site)) == ([], 0)
 
 
+def test_a_savepoint_that_is_made_by_hand_undoes_a_send(site, queued):
+    with transaction.atomic():
+        sent.note.delay("kept")
+        savepoint = transaction.savepoint()
+        sent.note.delay("undone")
+        transaction.savepoint_rollback(savepoint)
+    # The sender cannot tell which of its jobs is left, so a dispatcher sends it.
+    until(lambda: dispatch_due(site.runtime, site.runtime.database.parking) and not unsent(site))
+    assert keys(queued(site)) == ["kept"]
+
+
 def test_atomic_requests(make_site, queued):
     def view(request, fails):
         sent.note.delay(fails)
@@ -105,9 +116,7 @@ def test_what_a_send_costs(site, queued):
 
     assert statements(3, suppress) == [0, 0, 0, 0]
     assert statements(1, transaction.atomic) == [1, 1, 0, 0]
-    assert statements(40, transaction.atomic) == [40, 1, 0, 0]
-    inserts, *others = statements(600, transaction.atomic)
-    assert (inserts < 70, others) == (True, [2, 0, 0])  # SQLite takes fewer rows in a statement
+    assert statements(600, transaction.atomic) == [600, 2, 0, 0]
 
 
 def test_a_dispatcher_that_comes_first_is_the_only_one_to_send(site, queued):
