@@ -94,21 +94,25 @@ def called_lost(site, faults):
 
 
 def called_dead(site, struck, reason="crashed"):
-    """The jobs that succeeded, and yet have such a row though no process was killed near their end."""
-    crashed = _failed(reason)
+    """The jobs that succeeded, and yet have such a row though no process was killed near the end of a run."""
     kills = [
         # The end of a job is written late if the fault before the kill has taken its store away.
         ((before.began if before and before.name.startswith(_OUTAGES) else fault.began) - _REACH, fault.ended)
         for before, fault in pairwise([None, *struck])
         if fault.name.startswith(("kill a worker", "kill a child"))
     ]
-    return {
-        _job(entry)
-        for entry in ledger.read(site.queue)
-        if entry["event"] == "succeeded"
-        and _job(entry) in crashed
-        and not any(first <= entry["at"] <= last for first, last in kills)
-    }
+    killed = {job for job, at in _ends(site) if any(first <= at <= last for first, last in kills)}
+    return (_failed(reason) & set(successes(site))) - killed
+
+
+def _ends(site):
+    """Each job with the time of its success, and of each attempt that sent a retry. Those take 20 ms at most."""
+    entries = ledger.read(site.queue)
+    attempts = {(_job(entry), entry["attempt"]) for entry in entries if entry["event"] == "started"}
+    for entry in entries:
+        has_retried = entry["event"] == "started" and (_job(entry), entry["attempt"] + 1) in attempts
+        if has_retried or entry["event"] == "succeeded":
+            yield _job(entry), entry["at"]
 
 
 def _is_overrun(steps, struck):
