@@ -106,7 +106,10 @@ def called_dead(site, struck, reason="crashed"):
 
 
 def _ends(site):
-    """Each job with the time of its success, and of each attempt that sent a retry. Those take 20 ms at most."""
+    """Each job with the time of its success, and of each attempt that sent a retry.
+
+    Such an attempt takes 20 ms at most, so the time of its start stands for that of its end.
+    """
     entries = ledger.read(site.queue)
     attempts = {(_job(entry), entry["attempt"]) for entry in entries if entry["event"] == "started"}
     for entry in entries:
