@@ -8,6 +8,7 @@ from unittest.mock import patch
 from axe_playwright_python.sync_playwright import Axe
 from django.contrib.auth.models import User
 from django.db import connections
+from django.test import Client
 from playwright.sync_api import sync_playwright
 
 from tests.support.needs import free_port, program
@@ -52,7 +53,8 @@ def log_in(page, url, password):
 def overview_of(site):
     """A browser's page, logged in and on the overview. `page.fetched` has every address that it asked for."""
     port = free_port()
-    User.objects.create_superuser("admin", password="password")
+    # Not by the form. Django's view for it takes ATOMIC_REQUESTS, and so can find SQLite locked by a busy worker.
+    (client := Client()).force_login(User.objects.create_superuser("admin"))
     site.spawn("-m", "django", "runserver", f"127.0.0.1:{port}", "--noreload", "--insecure")
 
     def listening():
@@ -65,7 +67,14 @@ def overview_of(site):
         page.on("request", lambda request: page.fetched.append(request.url))
         page.on("pageerror", page.errors.append)
         page.root = f"http://127.0.0.1:{port}{JOBS}"
-        log_in(page, f"{page.root}overview/", "password")
+        page.on("response", lambda answer: answer.status < 500 or print(answer.status, answer.url))
+        session = {
+            "name": "sessionid",
+            "value": client.session.session_key,
+            "url": f"http://127.0.0.1:{port}",
+        }
+        page.context.add_cookies([session])
+        assert page.goto(f"{page.root}overview/").ok
         yield page
 
 
