@@ -18,8 +18,10 @@ def words(parts: Iterable[object]) -> list[bytes]:
 
 def send(connection: Any, *commands: Sequence[bytes], check_health: bool = False) -> None:
     """Each command is made of `words`."""
-    packed = b"".join([b"*%d\r\n%b" % (len(command), b"".join(command)) for command in commands])
-    connection.send_packed_command([packed], check_health)
+    pieces: list[bytes] = []
+    for command in commands:
+        pieces += (b"*%d\r\n" % len(command), *command)
+    connection.send_packed_command([b"".join(pieces)], check_health)
 
 
 def connect(pool: Any, options: dict[str, Any]) -> Any:

@@ -37,31 +37,35 @@ def speed_up(publisher: Publisher) -> None:
 
 def _push(channel: Any, messages: Sequence[tuple[Envelope, dict[str, Any]]], taken: list[bool]) -> None:
     """Writes what kombu would, with one command for each list."""
-    lists: defaultdict[str, dict[int, str]] = defaultdict(dict)
+    lists: defaultdict[str, dict[int, bytes]] = defaultdict(dict)
     tag = token_hex(12)
     for number, (envelope, headers) in enumerate(messages):
-        if taken[number]:
-            continue
-        queue = envelope.route.routing_key
-        properties = {"delivery_mode": 2, "priority": 0, **envelope.properties, "body_encoding": "base64"}
-        properties["delivery_info"] = {"exchange": "", "routing_key": queue}
-        properties["delivery_tag"] = f"{tag}-{number}"
-        message = {
-            "body": b64encode(envelope.body).decode(),
-            "content-encoding": envelope.content_encoding,
-            "content-type": envelope.content_type,
-            "headers": headers,
-            "properties": properties,
-        }
-        key = channel._q_for_pri(queue, channel._get_message_priority(message, reverse=False))
-        lists[key][number] = _to_json(message)
+        if not taken[number]:
+            key, entry = _key_and_entry(channel, envelope, headers, f"{tag}-{number}")
+            lists[key][number] = entry
     direct = vars(channel).get("retrykit_direct") or vars(channel).setdefault(
         "retrykit_direct", DirectConnections(channel.pool)
     )
-    for key, texts in lists.items():
-        direct.call("LPUSH", channel.global_keyprefix + key, *texts.values())
-        for number in texts:
+    for key, entries in lists.items():
+        direct.call("LPUSH", channel.global_keyprefix + key, *entries.values())
+        for number in entries:
             taken[number] = True
+
+
+def _key_and_entry(channel: Any, envelope: Envelope, headers: dict[str, Any], tag: str) -> tuple[str, bytes]:
+    queue = envelope.route.routing_key
+    properties = {"delivery_mode": 2, "priority": 0, **envelope.properties, "body_encoding": "base64"}
+    properties["delivery_info"] = {"exchange": "", "routing_key": queue}
+    properties["delivery_tag"] = tag
+    message = {
+        "body": b64encode(envelope.body).decode(),
+        "content-encoding": envelope.content_encoding,
+        "content-type": envelope.content_type,
+        "headers": headers,
+        "properties": properties,
+    }
+    key = channel._q_for_pri(queue, channel._get_message_priority(message, reverse=False))
+    return key, _to_json(message).encode()
 
 
 def keep_one_client(channel: Any) -> None:
