@@ -90,32 +90,34 @@ def called_lost(site, faults):
     """The jobs that stand as lost though no server has forgotten any, unless a killed worker had just ended them."""
     if any(fault.name in faults.forgetting for fault in faults.struck):
         return set()
-    return (_failed("lost") - set(successes(site))) | called_dead(site, faults.struck, "lost")
+    return _failed("lost") - _near_a_kill(_successes_at(site), faults.struck)
 
 
-def called_dead(site, struck, reason="crashed"):
-    """The jobs that succeeded, and yet have such a row though no process was killed near the end of a run."""
+def called_dead(site, struck):
+    """The jobs that succeeded, and yet have a `crashed` row though no process was killed near the end of a run."""
+    killed = _near_a_kill([*_successes_at(site), *_retries_at(site)], struck)
+    return (_failed("crashed") & set(successes(site))) - killed
+
+
+def _near_a_kill(moments, struck):
     kills = [
         # The end of a job is written late if the fault before the kill has taken its store away.
         ((before.began if before and before.name.startswith(_OUTAGES) else fault.began) - _REACH, fault.ended)
         for before, fault in pairwise([None, *struck])
         if fault.name.startswith(("kill a worker", "kill a child"))
     ]
-    killed = {job for job, at in _ends(site) if any(first <= at <= last for first, last in kills)}
-    return (_failed(reason) & set(successes(site))) - killed
+    return {job for job, at in moments if any(first <= at <= last for first, last in kills)}
 
 
-def _ends(site):
-    """Each job with the time of its success, and of each attempt that sent a retry.
+def _successes_at(site):
+    return [(_job(entry), entry["at"]) for entry in ledger.read(site.queue) if entry["event"] == "succeeded"]
 
-    Such an attempt takes 20 ms at most, so the time of its start stands for that of its end.
-    """
-    entries = ledger.read(site.queue)
-    attempts = {(_job(entry), entry["attempt"]) for entry in entries if entry["event"] == "started"}
-    for entry in entries:
-        has_retried = entry["event"] == "started" and (_job(entry), entry["attempt"] + 1) in attempts
-        if has_retried or entry["event"] == "succeeded":
-            yield _job(entry), entry["at"]
+
+def _retries_at(site):
+    """An attempt that sends a retry takes 20 ms at most, so the time of its start stands for that of its end."""
+    starts = [entry for entry in ledger.read(site.queue) if entry["event"] == "started"]
+    attempts = {(_job(entry), entry["attempt"]) for entry in starts}
+    return [(_job(entry), entry["at"]) for entry in starts if (_job(entry), entry["attempt"] + 1) in attempts]
 
 
 def _is_overrun(steps, struck):
