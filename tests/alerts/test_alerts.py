@@ -58,7 +58,7 @@ def hook():
                 self.rfile.read(int(self.headers["Content-Length"])),
             )
             if answer == "hang":
-                return time.sleep(0.5)
+                return self.rfile.read()  # until the sender gives up
             server.got += [json.loads(body)] * (answer == 200)
             self.send_response(answer)
             self.send_header("Location", "/elsewhere")
@@ -175,11 +175,12 @@ def test_a_receiver_that_raises_gets_it_again_and_no_other_does(local, key):
 @pytest.mark.parametrize("trouble", [500, 302, "hang"])
 @pytest.mark.long
 def test_a_webhook(make_site, hook, key, database, trouble, monkeypatch, caplog):
-    monkeypatch.setattr(webhooks, "TIMEOUT", 0.3)
     hook.answers.append(trouble)
     with make_site("redis", database, retrykit={"ALERT_WEBHOOKS": f" {hook.url}\n"}) as site:
         tasks.play.apply((key, ["fail:<!channel> @here `x` hunter22"]), {"token": "hunter22"})
-        announce(site)
+        with monkeypatch.context() as briefly:  # a post that is answered too late would be made again
+            briefly.setattr(webhooks, "TIMEOUT", 0.3)
+            announce(site)
         Requeuer(site.runtime).discard(site.rows()[0].job_id, 0)
         until(lambda: announce(site) or len(hook.got) == 2)
     opened, cleared = hook.got

@@ -17,8 +17,8 @@ def site(request, make_site):
         yield site
 
 
-def test_an_open_breaker_raises_at_once_and_closes_again(site, retrykit):
-    @retry({"backoff": "10ms", "breaker": {"key": "partner", "window": 2, "open_for": "300ms", "probes": 1}})
+def test_an_open_breaker_raises_at_once(site, retrykit):
+    @retry({"backoff": "10ms", "breaker": {"key": "partner", "window": 2, "open_for": "10m"}})
     def call(partner, up=False):
         calls.append(partner)
         return up or 1 / 0
@@ -31,7 +31,14 @@ def test_an_open_breaker_raises_at_once_and_closes_again(site, retrykit):
         call(partner="a", up=True)
     assert call("b", True)
     assert calls == ["a", "a", "b"]
-    until(lambda: Retrier(recover=lambda *_: False).call(call, "a", True))
+
+
+def test_an_open_breaker_closes_again(site):
+    breaker = {"name": "bank", "window": 2, "open_for": "300ms", "probes": 1}
+    retrier = Retrier({"max_attempts": 1, "breaker": breaker}, recover=lambda error: type(error))
+    until(lambda: retrier.call(lambda: 1 / 0) is BreakerOpen)
+    until(lambda: retrier.call(int) == 0)
+    assert [retrier.call(int) for _ in range(3)] == [0, 0, 0]
 
 
 def test_forcing_from_code_and_recovering(site):
@@ -105,14 +112,18 @@ def test_the_defaults():
 
 
 def test_eager_tasks_keep_idempotency_for_its_ttl_and_a_missing_key_matches_nothing(local, key):
-    with override_settings(
-        RETRYKIT={"TASKS": {"step": {"idempotency": {"key": "previous", "ttl": "500ms"}}}}
-    ):
+    def kept_for(ttl):
+        return override_settings(
+            RETRYKIT={"TASKS": {"step": {"idempotency": {"key": "previous", "ttl": ttl}}}}
+        )
+
+    with kept_for("1h"):
         assert [tasks.step.apply((value, key, ["ok"])).get() for value in (1, 1, None, None)][1] == [
             1,
             "done",
         ]
         assert len(ledger.read(key)) == 3
+    with kept_for("500ms"):
         reset_guards()
         tasks.step.apply((1, key, ["ok"]))
         assert len(ledger.read(key)) == 4

@@ -102,14 +102,15 @@ def test_a_429_halves_the_pace_which_climbs_back(client):  # noqa: F811
 @pytest.mark.parametrize("broker", ["redis", "memory://"])
 def test_inline_it_waits_for_its_turn_within_the_limits(make_site, broker):
     with make_site(broker):
-        retrier = Retrier({"rate": "20/s"})
-        times = [retrier.call(time.time) for _ in range(4)]
 
         async def now():
             return time.time()
 
-        assert times[-1] - times[0] >= 0.13
-        assert asyncio.run(retrier.acall(now)) <= asyncio.run(retrier.acall(now)) - 0.03
+        retrier, began = Retrier({"rate": {"limit": "20/s", "name": "paced"}}), time.time()
+        times = [retrier.call(time.time) for _ in range(4)]
+        times += [asyncio.run(retrier.acall(now)) for _ in range(4)]
+        # Measured from before the first call, since a busy machine can delay any one body. The guard allows 15 ms.
+        assert min(at - began - turn / 20 for turn, at in enumerate(times)) >= -0.015
         slow = Retrier({"rate": {"limit": "1/m", "name": "slow"}, "max_hold": "10s"})
         slow.call(int)
         with pytest.raises(HeldTooLong, match="no turn for it within 10 s"):

@@ -21,15 +21,17 @@ def keys(jobs):
 
 
 def test_due_jobs_are_leased_in_order_and_never_early(stores):
-    store, parked_at = stores.parking, time.time()
-    for key, wait in (("late", 3600), ("soon", 0.3), ("second", -1), ("first", -2), ("third", 0)):
+    store = stores.parking
+    for key, wait in (("late", 3600), ("second", -600), ("first", -1200), ("third", 0)):
         store.park(job(key), wait)
-    assert keys(store.waiting()) == ["first", "second", "third", "soon", "late"]
+    assert keys(store.waiting()) == ["first", "second", "third", "late"]
     leased = store.lease(2, 60)
     assert [(j.key, j.task_id, j.message) for j in leased] == [
         (k, f"id-{k}", job(k).message) for k in ("first", "second")
     ]
     assert keys(store.lease(1, 60)) == ["third"]
+    parked_at = time.time()
+    store.park(job("soon"), 0.3)
     assert keys(until(lambda: store.lease(9, 60))) == ["soon"]
     assert time.time() - parked_at >= 0.3
     assert (keys(store.waiting()), store.count()) == (["late"], 5)

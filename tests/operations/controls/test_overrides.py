@@ -58,8 +58,10 @@ def test_it_merges_reaches_those_that_extend_it_and_ends(site):
         ("bob", "cleared"),
         ("ada", "overrode"),
     ]
-    override_policy("play", {"backoff": Fixed(9), "concurrency": {"limit": 2}}, until="500ms")
+    changes = {"backoff": Fixed(9), "concurrency": {"limit": 2}}
+    override_policy("play", changes, until="1h")
     assert (live(site, tasks.play).backoff, live(site, tasks.play).max_attempts) == (Fixed(9), 3)
+    override_policy("play", changes, until="500ms")
     until(lambda: live(site, tasks.play).concurrency is None)
 
 
