@@ -15,13 +15,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from celery_retrykit.outages import under_way
 from celery_retrykit.outages.reporting import report_failure
 from celery_retrykit.runtime import Runtime
 
 #: The seconds after which a duty is looked at again, if it has raised or if this process was not to do it.
 TRY_AGAIN_AFTER = 1.0
-#: A call that has taken this long is waiting for a server. It holds no lock that a child could need.
+#: A fork waits for a call until it has taken this long. After that, it waits only while the call uses the CPU.
 _HUNG_AFTER = 1.0
+#: That second wait is this long at most, since the CPU may be used by a thread of the project's.
+_FORK_WITHIN = 5.0
 #: How long a shutdown waits for all the calls that are under way.
 _STOP_WITHIN = 3.0
 #: A follower's duty keeps its full pace for this long after it was woken.
@@ -103,6 +106,8 @@ class _DutyThread:
         self.is_stopped = False
         #: Held during each call, and during a fork.
         self.lock = threading.Lock()
+        #: Held by a fork from the moment that it begins to wait for `lock`.
+        self.no_new_call = threading.Lock()
         self.call_began = 0.0
         self.close_database: Callable[[], None] = lambda: None
         # An Event would not do, since a child may have work for its parent's thread.
@@ -164,7 +169,7 @@ class _DutyThread:
             return _RESUME_WITHIN
         pause = self._call(plan.duty)
         plan.note_call(is_done=pause is not None and pause > 0)
-        time.sleep(0.001)  # so that a fork can take the lock
+        time.sleep(0.001)  # so that a duty with a backlog gives way to the other threads
         # After an outage, a fleet's workers are not all to come back at the same moment.
         return TRY_AGAIN_AFTER * random.uniform(0.5, 1) if pause is None else pause
 
@@ -178,6 +183,8 @@ class _DutyThread:
 
     def _call(self, duty: Duty) -> float | None:
         """None if it has failed."""
+        with self.no_new_call:
+            pass
         with self.lock:
             self.call_began = time.monotonic()
             try:
@@ -194,23 +201,46 @@ class _DutyThread:
 
 
 _schedulers: set[Scheduler] = set()
-_held_for_the_fork: list[_DutyThread] = []
+_held_for_the_fork: list[threading.Lock] = []
 
 
 def _before_fork() -> None:
-    """A child must inherit no lock that a duty holds, and no open database connection."""
-    for scheduler in list(_schedulers):
-        for thread in scheduler._threads.values():
-            if thread.lock.acquire(timeout=max(thread.call_began + _HUNG_AFTER - time.monotonic(), 0.005)):
-                _held_for_the_fork.append(thread)
-                thread.close_database()
+    """A child must inherit no lock that a call holds, and no open database connection.
+
+    A call that waits for a server holds none. One that is at work may, such as OpenSSL's while it connects, and the
+    child's own connections would then hang for good.
+    """
+    if not (schedulers := list(_schedulers)):
+        return
+    threads = [thread for scheduler in schedulers for thread in scheduler._threads.values()]
+    for thread in threads:
+        thread.no_new_call.acquire()
+        _held_for_the_fork.append(thread.no_new_call)
+    in_a_call, deadline = _hold(threads), time.monotonic() + _FORK_WITHIN
+    while (in_a_call or under_way.has_calls()) and time.monotonic() < deadline:
+        if not under_way.other_threads_are_working():
+            break
+        in_a_call = _hold(in_a_call)
+    for scheduler in schedulers:
         if scheduler.runtime.database:
             scheduler.runtime.database.before_fork()
 
 
+def _hold(threads: Iterable[_DutyThread]) -> list[_DutyThread]:
+    """Take each one's lock, and close its connection. Returns those whose call has not ended in time."""
+    in_a_call = []
+    for thread in threads:
+        if thread.lock.acquire(timeout=max(thread.call_began + _HUNG_AFTER - time.monotonic(), 0.005)):
+            _held_for_the_fork.append(thread.lock)
+            thread.close_database()
+        else:
+            in_a_call.append(thread)
+    return in_a_call
+
+
 def _after_fork_in_parent() -> None:
     while _held_for_the_fork:
-        _held_for_the_fork.pop().lock.release()
+        _held_for_the_fork.pop().release()
 
 
 def _after_fork_in_child() -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from celery_retrykit.log import error_line
-from celery_retrykit.outages import is_outage
+from celery_retrykit.outages import is_outage, under_way
 from celery_retrykit.outages.reporting import blame, report_answer, report_outage
 
 P = ParamSpec("P")
@@ -67,7 +67,8 @@ class Health:
     def _ping(self, number: int) -> None:
         while (started := time.monotonic()) - self._last_wanted < _FORGET_AFTER:
             try:
-                self.ping()
+                with under_way.call():
+                    self.ping()
                 break
             except Exception as error:
                 if not _has_hung(error, started):

@@ -10,6 +10,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from celery_retrykit.outages import under_way
 from celery_retrykit.outages.health import NotAnswering
 
 #: Gives a function that closes the calling thread's connection.
@@ -65,7 +66,8 @@ class Threads:
         while call:
             function, answer = call
             try:
-                settle = partial(answer.set_result, function())
+                with under_way.call():
+                    settle = partial(answer.set_result, function())
             except Exception as error:
                 settle = partial(answer.set_exception, error)
                 close()

@@ -1,13 +1,17 @@
 import os
 import threading
+import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
 import pytest
 
 from celery_retrykit.background import scheduler
 from celery_retrykit.background.scheduler import Duty, Scheduler
+from celery_retrykit.outages import under_way
+from celery_retrykit.outages.health import NotAnswering
+from celery_retrykit.outages.threads import Threads
 from celery_retrykit.runtime import Runtime
 from tests.support.needs import until
 
@@ -111,6 +115,49 @@ def test_a_child_inherits_no_connection_and_can_wake_a_duty(start, runtime, coun
     assert os.waitpid(child, 0)[1] == 0
     until(lambda: calls["woken"] == 2)
     assert calls["other"] == 1
+
+
+def is_free_in_a_child(lock):
+    if not (child := os.fork()):
+        os._exit(lock.locked())
+    return os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("is_given_up", [False, True], ids=["a duty", "a call that was given up"])
+def test_a_fork_waits_for_a_slow_call_that_is_at_work(start, monkeypatch, is_given_up):
+    monkeypatch.setattr(scheduler, "_HUNG_AFTER", 0)
+    monkeypatch.setattr(scheduler, "_FORK_WITHIN", 60)
+    monkeypatch.setattr(under_way, "_WATCH_FOR", 0.5)
+    lock, is_forking = threading.Lock(), threading.Event()
+
+    def connect():
+        with lock:
+            is_forking.wait()
+            began = time.thread_time()
+            while time.thread_time() < began + 0.5:
+                pass
+
+    def give_up():
+        with suppress(NotAnswering):
+            Threads("test").run(0, connect)
+
+    start(Duty("connects", "one", give_up if is_given_up else connect, every=NEVER))
+    until(lock.locked)
+    is_forking.set()
+    assert is_free_in_a_child(lock)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_does_not_wait_for_a_call_that_hangs(start, monkeypatch):
+    monkeypatch.setattr(scheduler, "_HUNG_AFTER", 0)
+    monkeypatch.setattr(scheduler, "_FORK_WITHIN", NEVER)
+    monkeypatch.setattr(under_way, "_IDLE_SHARE", 0.5)  # earlier tests may have left threads that poll
+    lock, answer = threading.Lock(), threading.Event()
+    start(Duty("hangs", "one", lambda: lock.acquire() and answer.wait() and NEVER))
+    until(lock.locked)
+    assert not is_free_in_a_child(lock)
+    answer.set()
 
 
 def test_a_follower_leaves_a_duty_to_the_leader_until_it_is_woken_or_the_leader_is_silent(

@@ -9,6 +9,7 @@ from pathlib import Path
 from uuid import uuid4
 
 import psutil
+import pytest
 from django.core.management import call_command
 from django.db import connections
 from django.test import override_settings
@@ -182,7 +183,7 @@ class Site:
     def until(self, condition, timeout=30):
         try:
             return until(condition, timeout)
-        except AssertionError:
+        except (AssertionError, pytest.fail.Exception):  # the second is the whole test's timeout
             print(self.logs())
             raise
 
