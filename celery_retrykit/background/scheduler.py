@@ -183,7 +183,7 @@ class _DutyThread:
 
     def _call(self, duty: Duty) -> float | None:
         """None if it has failed."""
-        with self.no_new_call:
+        with self.no_new_call:  # waits until a fork that has begun is over
             pass
         with self.lock:
             self.call_began = time.monotonic()

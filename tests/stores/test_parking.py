@@ -22,9 +22,9 @@ def keys(jobs):
 
 def test_due_jobs_are_leased_in_order_and_never_early(stores):
     store = stores.parking
-    for key, wait in (("late", 3600), ("second", -600), ("first", -1200), ("third", 0)):
+    for key, wait in (("late", 3600), ("soon", 1800), ("second", -600), ("first", -1200), ("third", 0)):
         store.park(job(key), wait)
-    assert keys(store.waiting()) == ["first", "second", "third", "late"]
+    assert keys(store.waiting()) == ["first", "second", "third", "soon", "late"]
     leased = store.lease(2, 60)
     assert [(j.key, j.task_id, j.message) for j in leased] == [
         (k, f"id-{k}", job(k).message) for k in ("first", "second")
