@@ -3,6 +3,7 @@
 import pytest
 
 from celery_retrykit import pause, resume
+from django_retrykit.models import Start
 from tests.project import plain_tasks as plain
 from tests.project import resending_tasks
 from tests.support import ledger, servers
@@ -132,3 +133,17 @@ def test_a_child_whose_go_ahead_comes_too_late_gives_its_job_back(make_site, key
     ) as site:
         site.worker("-P", "prefork")
         assert (site.ended(plain.mail.delay(key, ["ok"])), ledger.count(key), site.rows()) == ("done", 1, [])
+
+
+def test_a_mark_that_no_child_ends_is_ended_at_once(make_site, key):
+    """Or a kill in the next seconds would give a crashed row to a job that has gone on, or was revoked."""
+    include = ["tests.project.plain_tasks", "tests.tweaks.late_go_ahead", "tests.tweaks.never_sure"]
+    with make_site("rabbitmq", **OPTIONS | {"include": include}) as site:
+        site.worker("-P", "prefork")
+        given_back = site.ended(plain.mail.delay(key, ["ok"]))
+        terminated = plain.mail.delay(f"{key}terminated", ["gate"])
+        site.until(lambda: ledger.read(f"{key}terminated"))
+        terminated.revoke(terminate=True)
+        site.until(lambda: site.state(terminated) == "REVOKED")
+        site.until(lambda: set(Start.objects.values_list("state", flat=True)) == {"ended"})
+        assert (given_back, Start.objects.count(), site.rows()) == ("done", 3, [])

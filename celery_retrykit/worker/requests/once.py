@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from celery.exceptions import Reject
 from celery.worker import state
 
 from celery_retrykit.capture import ErrorText
@@ -32,6 +33,7 @@ from celery_retrykit.worker.prefork import go_ahead
 from celery_retrykit.worker.requests import settling
 from celery_retrykit.worker.requests.own_marks import Ended, OwnMarks
 from celery_retrykit.worker.requests.request import RetryRequest
+from celery_retrykit.worker.runs.tracer import Unsent, end_mark
 
 _TRY_AGAIN = 3.0
 
@@ -44,6 +46,8 @@ class OnceRequest(RetryRequest):
     _unacked: Unacked | None = None
     _acknowledged_at = 0.0
     _has_copy = _is_refused = False
+    #: The child has left the job's next step, and so the end of its mark, to this process.
+    _is_handed_back = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -81,6 +85,7 @@ class OnceRequest(RetryRequest):
             state.task_ready(self)
             self._did_not_begin()
         else:
+            self._is_handed_back = isinstance(error, Unsent | Reject)
             super()._on_error(error, report, return_ok)
 
     def _did_not_begin(self) -> None:
@@ -231,6 +236,8 @@ class OnceRequest(RetryRequest):
             self._end(mark)
 
     def _end(self, mark: StartMark) -> None:
+        if self._is_refused or self._is_handed_back or self._terminated:  # otherwise the child has done this
+            end_mark(self._runtime, mark.key, mark.worker)
         self.marks.ended[mark.key] = Ended(
             self.id,
             self._header,

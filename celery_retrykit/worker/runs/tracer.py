@@ -129,7 +129,7 @@ class Tracer:
         answer = answer or _answer(Ignore())
         is_safe = not (answer.info and isinstance(answer.info.retval, Unsent | Reject))
         if arrival.mark and is_safe:
-            _end_mark(runtime, arrival.mark, arrival.worker)
+            end_mark(runtime, arrival.mark, arrival.worker)
         # RabbitMQ delivers the message again if it has gone away meanwhile.
         is_taken_over = isinstance(run.outcome, LeftToCelery) and isinstance(run.outcome.signal, Duplicate)
         if not is_taken_over and (counts_starts or (steps.met_an_outage and not arrival.mark)):
@@ -177,7 +177,7 @@ def _is_a_crash(job: Job, work: CrashToJudge) -> bool:
     return True
 
 
-def _end_mark(runtime: Runtime, key: str, worker: str) -> None:
+def end_mark(runtime: Runtime, key: str, worker: str) -> None:
     try:
         if runtime.starts:
             runtime.starts.end(key, worker)
