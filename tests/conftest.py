@@ -1,6 +1,8 @@
+import compileall
 import gc
 import os
 import shutil
+from contextlib import suppress
 from functools import cache
 from uuid import uuid4
 
@@ -43,8 +45,23 @@ def pytest_collection_finish():
 def pytest_configure(config):
     config.option.loadscopereorder = False  # xdist would start with the files that have the most tests
     if not hasattr(config, "workerinput"):
+        # With PYTHONDONTWRITEBYTECODE set, each of the tests' workers would compile these again.
+        for folder in ("celery_retrykit", "django_retrykit", "tests/project", "tests/support"):
+            compileall.compile_dir(ROOT / folder, quiet=2)
         sharing.begin()
         config.add_cleanup(sharing.end)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A failure that comes only now and then has to be understood from its report."""
+    report = yield
+    if report.failed:
+        report.sections.append(("load", f"{os.getloadavg()[0]:.1f} on {os.cpu_count()} cores"))
+        if call.when == "call" and (page := item.funcargs.get("page")):
+            with suppress(Exception):
+                report.sections.append((page.url, page.inner_text("body", timeout=5000)[:2000]))
+    return report
 
 
 @pytest.fixture(autouse=True)

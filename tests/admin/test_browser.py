@@ -58,7 +58,7 @@ def page(site):
 
 def wait_for_a_refresh(page):
     drawn = page.locator("#rk-drawn")
-    expect(drawn).not_to_have_text(drawn.inner_text(), timeout=20_000)
+    expect(drawn).not_to_have_text(drawn.inner_text())
 
 
 def test_a_part_is_requeued_by_keyboard_and_back_sends_nothing(site, page):
@@ -84,7 +84,7 @@ def test_a_refresh_keeps_focus_typing_choices_and_scroll(site, page):
     row.get_by_role("checkbox").check()
     row.get_by_role("button", name="Run now").focus()
     tasks.play.delay(f"{site.queue}new", ["later:10m"])
-    expect(page.locator("#rk-list tbody tr")).to_have_count(7, timeout=20_000)
+    expect(page.locator("#rk-list tbody tr")).to_have_count(7)
     scrolled = page.evaluate("scrollY")
     wait_for_a_refresh(page)
     row = page.locator(f'tr[data-key="{key}"]')
@@ -158,6 +158,6 @@ def test_a_page_says_when_it_cannot_refresh(site, page):
     page.goto(page.root + "waiting/")
     cookies = page.context.cookies()
     page.context.clear_cookies()
-    expect(page.locator("#rk-stale")).to_contain_text("you are signed out", timeout=20_000)
+    expect(page.locator("#rk-stale")).to_contain_text("you are signed out")
     page.context.add_cookies(cookies)
     expect(page.locator("#rk-stale")).to_be_hidden(timeout=20_000)

@@ -14,7 +14,6 @@ from tests.support.browser import look_at, overview_of
 
 pytestmark = pytest.mark.slow
 POLICY = {"max_attempts": 6, "backoff": "50ms", "label": "partner"}
-SLOWLY = {"timeout": 30_000}
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +48,7 @@ def test_a_batch_whose_jobs_fail_and_then_succeed_needs_no_click(site, page, key
     give_up(site, key, 12, [*["fail"] * failures, "ok"])
     ask_to_requeue(page, key)
     page.get_by_role("button", name="Yes, requeue").click()
-    expect(page.get_by_text("All succeeded")).to_be_visible(timeout=60_000)
+    expect(page.get_by_text("All succeeded")).to_be_visible()
     batch = site.runtime.batches.get(page.url.split("/")[-2])
     assert (batch.heard.ok == 12) == (failures == 1)
 
@@ -58,7 +57,7 @@ def test_a_batch_says_that_it_waits_for_retries(site, page, key):
     give_up(site, key, 6, ["later:1h", "ok"])
     ask_to_requeue(page, key)
     page.get_by_role("button", name="Yes, requeue").click()
-    expect(page.locator("#rk-note")).to_contain_text("are waiting for a retry", **SLOWLY)
+    expect(page.locator("#rk-note")).to_contain_text("are waiting for a retry")
 
     def all_have_succeeded():
         for job in waiting_jobs("by.settings"):
@@ -138,10 +137,10 @@ def test_a_requeue_into_a_pause_names_it(site, page, key):
     ask_to_requeue(page, key)
     expect(page.get_by_text(words)).to_be_visible()
     page.get_by_role("button", name="Yes, requeue").click()
-    expect(page.locator("#rk-note")).to_have_text(words, **SLOWLY)
+    expect(page.locator("#rk-note")).to_have_text(words)
     look_at(page, "batch-in-a-pause")
     resume("by.*", f"partner={key}")
-    expect(page.get_by_text("All succeeded")).to_be_visible(**SLOWLY)
+    expect(page.get_by_text("All succeeded")).to_be_visible()
 
 
 def test_a_form_that_has_refreshed_still_says_who_was_first(site, page):
@@ -149,7 +148,7 @@ def test_a_form_that_has_refreshed_still_says_who_was_first(site, page):
     page.fill("[name=task]", "patient")
     page.fill("[name=until]", "5m")
     pause("patient", by="bob")
-    expect(page.locator("#rk-pauses")).to_contain_text("By bob", **SLOWLY)
+    expect(page.locator("#rk-pauses")).to_contain_text("By bob")
     page.get_by_role("button", name="Pause", exact=True).click()
     expect(page.get_by_text("since you looked, patient was paused by bob")).to_be_visible()
     assert pauses.find(site.runtime, "patient", None).until is None
@@ -173,5 +172,5 @@ def test_a_job_is_found_by_a_word_and_its_page_follows_it(site, page, key):
     assert ("Cancel this job?" in asked.value.message, len(list(waiting_jobs("play")))) == (True, 1)
     look_at(page, "waiting-job")
     page.get_by_role("button", name="Run now").click()
-    expect(page.locator("#rk-lead")).to_contain_text("Succeeded", **SLOWLY)
+    expect(page.locator("#rk-lead")).to_contain_text("Succeeded")
     assert activity.latest(site.runtime, None)[0].verb == "made due"

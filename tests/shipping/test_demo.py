@@ -47,7 +47,7 @@ def test_the_demo_tells_its_story_and_stops_all_that_it_started(tmp_path):
             log_in(page, re.search(r"Admin: +(\S+)", text)[1], re.search(r"Password: (\S+)", text)[1])
             page.get_by_role("button", name="Requeue").first.click()
             page.get_by_role("button", name="Yes, requeue").click()
-            expect(page.get_by_role("heading", name="Requeue of 19 jobs")).to_be_visible(timeout=60_000)
+            expect(page.get_by_role("heading", name="Requeue of 19 jobs")).to_be_visible()
             page.get_by_role("searchbox").fill("4711")
             page.get_by_role("searchbox").press("Enter")
             failed = page.locator("#rk-list tr", has=page.locator(".rk-failed"))

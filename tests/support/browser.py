@@ -9,10 +9,14 @@ from axe_playwright_python.sync_playwright import Axe
 from django.contrib.auth.models import User
 from django.db import connections
 from django.test import Client
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from tests.support.needs import free_port, program
 from tests.support.people import JOBS
+
+#: In milliseconds. A page that loads in half a second can take ten while other tests start their servers.
+_PATIENCE = 60_000
+expect.set_options(timeout=_PATIENCE)
 
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 #: Those that need no job.
@@ -33,7 +37,9 @@ def chromium(**options):
     with patch.dict(os.environ, DJANGO_ALLOW_ASYNC_UNSAFE="1"), sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path, args=_QUIET)
         try:
-            yield browser.new_page(viewport={"width": 1400, "height": 900}, **options)
+            page = browser.new_page(viewport={"width": 1400, "height": 900}, **options)
+            page.set_default_timeout(_PATIENCE)
+            yield page
         finally:
             browser.close()
             # Async code has connections of its own. The next browser's test would get them, with this one's database.

@@ -46,7 +46,7 @@ def handle_in_the_browser(site, partners, size):
         page.get_by_role("button", name="Yes, requeue").click()
         # No reload: the page has to follow the batch by itself.
         expect(page.locator(".rk-tile").first).to_have_text(
-            f"{size - 1:,} succeeded", timeout=30_000 + size * 200
+            f"{size - 1:,} succeeded", timeout=60_000 + size * 200
         )
         seen = list(partners.log)
 
