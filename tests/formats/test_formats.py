@@ -1,6 +1,7 @@
 """What a release stored, every later one opens. The samples in 1/ are never edited; a new format adds a folder."""
 
 import json
+import time
 from decimal import Decimal
 from pathlib import Path
 
@@ -24,7 +25,10 @@ from celery_retrykit.stores.outlines import Outline, tasks_in
 from celery_retrykit.stores.progress import Entry
 from celery_retrykit.stores.sealing import Keyring
 from celery_retrykit.stores.tracked import Write
+from celery_retrykit.stores.waits import PAUSE_IN_FORMAT_1
 from celery_retrykit.testing import load_job
+from celery_retrykit.waiting.converting import convert_older_waits
+from celery_retrykit.waiting.indexing import Indexer
 from celery_retrykit.worker.cancellations import Cancellations
 from django_retrykit.models import BatchMember, FailedJob, StoredBatch, TrackedJob
 from django_retrykit.stores import tracked_terms
@@ -98,6 +102,22 @@ def test_stored_jobs_go_on(make_site, database):
             force_breaker("bank", "closed")
             assert site.ended(site.app.AsyncResult("held")) == RESULT
             assert site.ended(tasks.step.apply_async((0, "done", ["fail"]), task_id="done")) == "earlier"
+
+
+def test_held_jobs_that_are_indexed_before_they_are_converted_keep_their_holders(make_site):
+    with servers.Redis() as redis, make_site(redis.url, None, retrykit={"KEY_PREFIX": "sample"}) as site:
+        load_redis(redis.client)
+        # As version 0.2 held a job for a pause.
+        key, lane, due = "a55b36953f389142.parked.0", "fff12345", time.time() + PAUSE_IN_FORMAT_1
+        label = {"v": 1, "id": "parked", "task": "step", "why": "pause step", "lane": lane}
+        redis.client.hset("sample:parked:labels", key, "0" * 32 + json.dumps(label))
+        redis.client.zadd("sample:parked:due", {key: due})
+        redis.client.zadd("sample:parked:lanes", {f"{lane}{due:019.6f}{key}": 0})
+        store = site.runtime.redis_parking
+        index = Indexer(site.runtime, store)
+        site.until(lambda: index() and all(job.about for job in store.waiting()))
+        site.until(lambda: convert_older_waits(site.runtime))
+        assert ([status.held for status in breakers()], store.count_held()) == ([1], 2)
 
 
 def test_a_row_of_a_newer_format_is_left_alone(local, key):

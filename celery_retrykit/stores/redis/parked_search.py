@@ -21,6 +21,13 @@ def starting_with(prefix: str) -> tuple[bytes, bytes]:
     return b"[" + prefix.encode(), b"(" + prefix.encode() + b"\xff"
 
 
+def _fields_of(label: bytes) -> dict[str, Any]:
+    try:
+        return dict(json.loads(label[_TOKEN:].decode()))
+    except (ValueError, TypeError):  # a damaged label must not hold up the rest of its batch
+        return {}
+
+
 class RedisParkedSearch:
     def __init__(self, client: Client, prefix: str, scope: Scope = PLAIN) -> None:
         self.client, self.prefix, self.scope = client, prefix, scope
@@ -73,7 +80,10 @@ class RedisParkedSearch:
         return int(self.client.zlexcount(self.key_of["terms"], *starting_with(digits)))
 
     def rewrite(self, job: Parked) -> None:
-        self.run(scripts.REWRITE, job.key, job.token, self.about_of(job), self._label(job), job.message)
+        """The rest of its label stays as it is, since a job in format 1 is converted by what that says."""
+        stored = _fields_of(self.client.hget(self.key_of["labels"], job.key) or b"")
+        label = job.token + json.dumps(stored | {"why": self._sealed(job.why)})
+        self.run(scripts.REWRITE, job.key, job.token, self.about_of(job), label, job.message)
 
     def unindexed(self, settled_for: float = 3.0) -> Iterator[list[str]]:
         if self.count() == self.client.hlen(self.key_of["abouts"]):
@@ -84,7 +94,10 @@ class RedisParkedSearch:
 
     def label_of(self, job: Parked) -> str:
         """For a job that this process parks."""
-        return self._label(replace(job, environment=self.scope.environment, lane=self.scope.lane(job.lane)))
+        why, lane = self._sealed(job.why), self.scope.lane(job.lane)
+        fields = {"v": PARKED_FORMAT, "id": job.task_id, "task": job.task_name, "kind": job.kind, "why": why}
+        optional = {"lane": lane, "since": job.since, "environment": self.scope.environment}
+        return job.token + json.dumps(fields | {name: value for name, value in optional.items() if value})
 
     def about_of(self, job: Parked) -> str:
         return job.about.dump(self.scope.keyring) if job.about else ""
@@ -98,10 +111,7 @@ class RedisParkedSearch:
         about: bytes = b"",
         is_held: bool = True,
     ) -> Parked:
-        try:
-            fields = dict(json.loads(label[_TOKEN:].decode()))
-        except (ValueError, TypeError):  # a damaged label must not hold up the rest of its batch
-            fields = {}
+        fields = _fields_of(label)
         wait = stored_wait(float(due), self.scope.keyring.open(fields.get("why", "")), fields.get("kind"))
         return Parked(
             wait.due,
@@ -124,12 +134,9 @@ class RedisParkedSearch:
             self._scripts[script] = self.client.register_script(script)
         return self._scripts[script](self.redis_keys, args)
 
-    def _label(self, job: Parked) -> str:
-        name, bracket, key = job.why.partition("[")
-        why = name + bracket + self.scope.keyring.seal(key)
-        fields = {"v": PARKED_FORMAT, "id": job.task_id, "task": job.task_name, "kind": job.kind, "why": why}
-        optional = {"lane": job.lane, "since": job.since, "environment": job.environment}
-        return job.token + json.dumps(fields | {name: value for name, value in optional.items() if value})
+    def _sealed(self, why: str) -> str:
+        name, bracket, key = why.partition("[")
+        return name + bracket + self.scope.keyring.seal(key)
 
     def _pages(self, table: str, prefix: str) -> Iterator[list[bytes]]:
         start, end = starting_with(prefix)
