@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.needs import free_port, program
 from tests.support.people import JOBS
 
-#: In milliseconds. A page that loads in half a second can take ten while other tests start their servers.
+#: In milliseconds. Other tests keep the machine busy, so a page gets as long as a worker gets to start.
 _PATIENCE = 60_000
 expect.set_options(timeout=_PATIENCE)
 

@@ -47,7 +47,7 @@ class OnceRequest(RetryRequest):
     _acknowledged_at = 0.0
     _has_copy = _is_refused = False
     #: The child has left the job's next step, and so the end of its mark, to this process.
-    _is_handed_back = False
+    _is_left_to_send = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -85,7 +85,7 @@ class OnceRequest(RetryRequest):
             state.task_ready(self)
             self._did_not_begin()
         else:
-            self._is_handed_back = isinstance(error, Unsent | Reject)
+            self._is_left_to_send = isinstance(error, Unsent | Reject)
             super()._on_error(error, report, return_ok)
 
     def _did_not_begin(self) -> None:
@@ -236,7 +236,8 @@ class OnceRequest(RetryRequest):
             self._end(mark)
 
     def _end(self, mark: StartMark) -> None:
-        if self._is_refused or self._is_handed_back or self._terminated:  # otherwise the child has done this
+        # A child ends the mark of a run that it finishes, and `OwnMarks` that of a crash, within a second.
+        if self._is_refused or self._is_left_to_send or self._terminated:
             end_mark(self._runtime, mark.key, mark.worker)
         self.marks.ended[mark.key] = Ended(
             self.id,
